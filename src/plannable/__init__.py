@@ -1,0 +1,43 @@
+"""World models that you can plan with.
+
+Names are imported on first use, so that `import plannable` and `plannable --help` need no torch.
+"""
+
+import importlib
+from typing import Any
+
+import gymnasium
+
+_EXPORTS = {
+    "data.episode": ("ActionSpace", "Episode"),
+    "data.importing": ("import_dataset",),
+    "data.readers.source": ("ColumnChoice",),
+    "data.store": ("Dataset", "open_dataset", "write_dataset"),
+    "envs.collection": ("collect",),
+    "evaluation.evaluate": ("evaluate",),
+    "model.checkpoint": ("load",),
+    "model.rollouts": ("Rollout",),
+    "model.state": ("State",),
+    "model.world_model": ("WorldModel",),
+    "planning.agent": ("Agent",),
+    "planning.problem": ("Plan", "Problem"),
+    "planning.sampling": ("CEM",),
+    "runtime.errors": ("PlannableError",),
+    "training.config": ("FitConfig", "TrainConfig"),
+    "training.fit": ("fit",),
+    "training.train": ("train",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+gymnasium.register("plannable/TwoRoom-v0", "plannable.envs.tworoom:TwoRoomEnv")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'plannable' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"plannable.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from plannable.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Episodes, the store, window sampling and one reader per format."""

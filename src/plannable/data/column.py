@@ -1,0 +1,62 @@
+"""One column of frames, spread over memory-mapped files and indexed as if it were one array."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from plannable.runtime.errors import require
+
+BLOCK_BYTES = 8 << 20  # how much a sequential pass holds at once
+
+
+class Column:
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self.parts = list(parts)
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.row_shape: tuple[int, ...] = parts[0].shape[1:]
+        self.dtype = parts[0].dtype
+
+    @classmethod
+    def join(cls, columns: Iterable["Column"]) -> "Column":
+        return cls([part for column in columns for part in column.parts])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(
+        self, rows: Int[np.ndarray, "*batch"], out: np.ndarray | None = None
+    ) -> Shaped[np.ndarray, "..."]:
+        """Copy `rows` into `out` or a new array, touching each byte once."""
+        if out is None:
+            out = np.empty((*rows.shape, *self.row_shape), self.dtype)
+        flat, slots = rows.ravel(), out.reshape(-1, *self.row_shape)
+        if len(self.parts) == 1:
+            np.take(self.parts[0], flat, axis=0, out=slots, mode="clip")  # "raise" would buffer
+            return out
+        owners = np.searchsorted(self._starts, flat, side="right") - 1
+        local = flat - self._starts[owners]
+        if slots[:1].nbytes > 1024:
+            for slot, (owner, row) in enumerate(zip(owners.tolist(), local.tolist(), strict=True)):
+                slots[slot] = self.parts[owner][row]
+        else:
+            for owner in np.unique(owners):
+                slots[owners == owner] = self.parts[owner][local[owners == owner]]
+        return out
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Every row in order, a few megabytes at a time."""
+        for part in self.parts:
+            rows = max(1, BLOCK_BYTES // part[:1].nbytes)
+            for start in range(0, len(part), rows):
+                yield part[start : start + rows]
+
+
+def map_file(path: Path, rows: int, row_shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """A read-only view of a file of raw rows."""
+    expected = rows * int(np.prod(row_shape)) * dtype.itemsize
+    require(path.is_file(), f"{path} is missing. Copy or import the dataset again.")
+    size = path.stat().st_size
+    require(size == expected, f"{path} has {size} bytes instead of {expected}. Copy or import it again.")
+    return np.asarray(np.memmap(path, dtype, "r", shape=(rows, *row_shape)))

@@ -1,0 +1,67 @@
+"""The records that every reader, environment and store agrees on."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from plannable.runtime.errors import require
+
+PIXELS = "pixels"  # the name of a dataset's camera, when it has just one
+
+
+@dataclass(frozen=True)
+class Episode:
+    """T + 1 observations and the T actions between them. Action t *leaves* observation t."""
+
+    observations: Mapping[str, Shaped[np.ndarray, "frames ..."]]  # uint8 HWC images or float vectors
+    actions: Float[np.ndarray, "frames-1 action"] | None = None  # a discrete action is its index
+    state: Float[np.ndarray, "frames state"] | None = None  # for probes; the model never observes it
+
+    @property
+    def frames(self) -> int:
+        return len(next(iter(self.observations.values())))
+
+    def key(self) -> str:
+        """A name derived from the content, so that a copy in another dataset is recognised."""
+        digest = hashlib.blake2b(digest_size=8)
+        for _, values in sorted(self.observations.items()):
+            digest.update(values[[0, len(values) // 2, -1]].tobytes())
+        if self.actions is not None:
+            digest.update(self.actions.tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    """The bounds of one raw action, or with `choices` the number of discrete actions."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    choices: int | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            len(self.low) == len(self.high) and np.less_equal(self.low, self.high).all(),
+            f"The action bounds {self.low} to {self.high} do not form a box.",
+        )
+
+    @classmethod
+    def discrete(cls, choices: int) -> "ActionSpace":
+        return cls((0.0,), (choices - 1.0,), choices)
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "ActionSpace":
+        return cls(tuple(content["low"]), tuple(content["high"]), content["choices"])
+
+    @property
+    def width(self) -> int:
+        """How many numbers the model sees per raw action. A discrete action is one-hot."""
+        return self.choices or len(self.low)
+
+
+def is_image(row_shape: tuple[int, ...]) -> bool:
+    return len(row_shape) == 3

@@ -1,0 +1,91 @@
+"""What collection and evaluation need of an environment: many copies of it, stepped together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+
+from plannable.data.episode import PIXELS, ActionSpace
+from plannable.runtime.errors import require
+
+States = Float[np.ndarray, "n state"]
+Actions = Float[np.ndarray, "n action"]
+Behaviour = Callable[[States], Actions]
+"""A logging policy. It may read the true state, as no agent does."""
+
+
+class Simulator(ABC):
+    """A batch of environments, described wholly by an array of their states."""
+
+    action_space: ClassVar[ActionSpace]
+    state_names: ClassVar[tuple[str, ...]]
+    modality: ClassVar[str] = PIXELS
+    episode_steps: ClassVar[int] = 100  # of a collected episode
+    training_size: ClassVar[int] = 64  # pixels a side, when collecting
+
+    @abstractmethod
+    def sample_states(self, count: int, rng: np.random.Generator) -> States: ...
+
+    @abstractmethod
+    def step(self, states: States, actions: Actions, rng: np.random.Generator) -> States: ...
+
+    @abstractmethod
+    def observe(self, states: States, size: int, rng: np.random.Generator) -> Shaped[np.ndarray, "n ..."]:
+        """Images of `size` pixels a side, or sensor readings."""
+
+    @abstractmethod
+    def reached(self, states: States, goals: States) -> Bool[np.ndarray, "n"]: ...
+
+    @abstractmethod
+    def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
+        """A fresh logging policy for `count` episodes."""
+
+
+class SimulatorEnv(gym.Env[np.ndarray, np.ndarray]):
+    """One copy of a simulator, as a Gymnasium environment.
+
+    `reset` takes the options "state" and "goal". With a goal, reaching it pays 1 and ends the episode.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, simulator: Simulator, image_size: int, render_mode: str | None) -> None:
+        self.simulator, self.image_size, self.render_mode = simulator, image_size, render_mode
+        low, high = np.array([simulator.action_space.low, simulator.action_space.high], np.float32)
+        self.action_space = gym.spaces.Box(low, high)
+        self._state = simulator.sample_states(1, self.np_random)
+        self._goal: States | None = None
+        example = self._observe()
+        limits = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
+        self.observation_space = gym.spaces.Box(*limits, example.shape, example.dtype.type)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        names = self.simulator.state_names
+        given = {key: _row(value, len(names), key) for key, value in (options or {}).items()}
+        self._state = given.get("state", self.simulator.sample_states(1, self.np_random))
+        self._goal = given.get("goal")
+        return self._observe(), {"state": self._state[0].copy()}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        actions = _row(action, len(self.simulator.action_space.low), "action")
+        self._state = self.simulator.step(self._state, actions, self.np_random)
+        done = self._goal is not None and bool(self.simulator.reached(self._state, self._goal)[0])
+        return self._observe(), float(done), done, False, {"state": self._state[0].copy()}
+
+    def render(self) -> Any:
+        return self._observe() if self.render_mode == "rgb_array" else None
+
+    def _observe(self) -> np.ndarray:
+        return self.simulator.observe(self._state, self.image_size, self.np_random)[0]
+
+
+def _row(given: Any, width: int, name: str) -> np.ndarray:
+    row = np.array(given, np.float32).reshape(1, -1)
+    require(row.size == width and np.isfinite(row).all(), f"The {name} must be {width} finite numbers: {given}.")
+    return row

@@ -1,0 +1,98 @@
+"""TwoRoom: a spot in a 224 px square that a wall with one door divides.
+
+Steps and frames match `swm/TwoRoom-v1` of stable-worldmodel 0.1.1.
+"""
+
+import numpy as np
+from jaxtyping import Bool, Float, UInt8
+
+from plannable.data.episode import ActionSpace
+from plannable.envs.simulator import Actions, Behaviour, Simulator, SimulatorEnv, States
+from plannable.envs.spot import SIZE, SpotRenderer
+
+SPEED = 5.0
+LOW, HIGH = 21.0, 203.0
+WALL, WALL_REACH = 112.0, 12.0  # the wall's x, and how near to it the spot's centre may come
+DOOR, DOOR_REACH = 49.0, 15.75
+GOAL_RADIUS = 16.0
+
+
+class TwoRoom(Simulator):
+    action_space = ActionSpace((-1.0, -1.0), (1.0, 1.0))
+    state_names = ("x", "y")
+    training_size = 32
+
+    def __init__(self) -> None:
+        walls = np.zeros((SIZE, SIZE), bool)
+        walls[:, 107:118] = True
+        walls[35:64, 107:118] = False
+        for border in (slice(10, 14), slice(210, 214)):
+            walls[border] = walls[:, border] = True
+        self._render = SpotRenderer(walls)
+
+    def is_free(self, states: States) -> Bool[np.ndarray, "n"]:
+        return (np.abs(states[:, 0] - WALL) >= WALL_REACH) | (np.abs(states[:, 1] - DOOR) <= DOOR_REACH)
+
+    def sample_states(self, count: int, rng: np.random.Generator) -> States:
+        side = rng.choice([-1.0, 1.0], count)
+        x = WALL + side * rng.uniform(WALL_REACH + 0.5, HIGH - WALL, count)
+        return np.stack([x, rng.uniform(LOW, HIGH, count)], 1).astype(np.float32)
+
+    def step(self, states: States, actions: Actions, rng: np.random.Generator) -> States:
+        moved = np.clip(states + SPEED * np.clip(actions, -1, 1), LOW, HIGH).astype(np.float32)
+        side = np.where(states[:, 0] < WALL, -1, 1)
+        blocked = (side * (moved[:, 0] - WALL) < WALL_REACH) & (np.abs(moved[:, 1] - DOOR) > DOOR_REACH)
+        moved[blocked, 0] = WALL + side[blocked] * (WALL_REACH + 0.5)
+        return moved
+
+    def observe(self, states: States, size: int, rng: np.random.Generator) -> UInt8[np.ndarray, "n size size 3"]:
+        return self._render(states, size)
+
+    def reached(self, states: States, goals: States) -> Bool[np.ndarray, "n"]:
+        return np.linalg.norm(states - goals, axis=-1) < GOAL_RADIUS
+
+    def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
+        """Head for a random target, by way of the door's centre, under noise as large as the action range."""
+        targets = self.sample_states(count, rng)
+
+        def act(states: States) -> Actions:
+            arrived = self.reached(states, targets)
+            targets[arrived] = self.sample_states(int(arrived.sum()), rng)
+            across = (states[:, 0] < WALL) != (targets[:, 0] < WALL)
+            heading = np.where(across[:, None], [WALL, DOOR], targets) - states
+            heading /= np.linalg.norm(heading, axis=1, keepdims=True) + 1e-6
+            return np.clip(heading + drift(), -1, 1).astype(np.float32)
+
+        noise = rng.normal(size=(count, 2))
+
+        def drift() -> np.ndarray:
+            # Noise that persists also logs what holding a direction against a wall does.
+            noise[:] = 0.8 * noise + 0.6 * rng.normal(size=noise.shape)
+            return noise + rng.normal(size=noise.shape) * 0.5
+
+        return act
+
+
+def route_length(starts: Float[np.ndarray, "*n 2"], goals: Float[np.ndarray, "*n 2"]) -> Float[np.ndarray, "*n"]:
+    """The length in pixels of the shortest path that the spot's centre can take."""
+    starts, goals = np.broadcast_arrays(starts, goals)
+    swap = starts[..., :1] > goals[..., :1]
+    left, right = np.where(swap, goals, starts), np.where(swap, starts, goals)
+
+    def crossing(x: float, source: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Where the taut path from `source` to `target` passes `x`, or `source` if it does not."""
+        run = target[..., 0] - source[..., 0]
+        y = source[..., 1] + (target - source)[..., 1] * (x - source[..., 0]) / np.where(run == 0, 1, run)
+        point = np.stack([np.full_like(y, x), np.clip(y, DOOR - DOOR_REACH, DOOR + DOOR_REACH)], -1)
+        return np.where(((left[..., 0] < x) & (x < right[..., 0]))[..., None], point, source)
+
+    leave = right
+    for _ in range(3):  # each mouth of the door is pulled taut against the other
+        enter = crossing(WALL - WALL_REACH, left, leave)
+        leave = crossing(WALL + WALL_REACH, right, enter)
+    return sum(np.linalg.norm(a - b, axis=-1) for a, b in ((left, enter), (enter, leave), (leave, right)))
+
+
+class TwoRoomEnv(SimulatorEnv):
+    def __init__(self, image_size: int = SIZE, render_mode: str | None = None) -> None:
+        super().__init__(TwoRoom(), image_size, render_mode)

@@ -1,0 +1,1 @@
+"""Goal suites, the closed-loop runner and statistics."""

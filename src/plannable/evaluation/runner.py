@@ -1,0 +1,95 @@
+"""Run a controller on every goal of a suite at once, in closed loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from plannable.envs.registry import make_simulator
+from plannable.envs.simulator import Actions, Simulator, States
+from plannable.envs.tworoom import route_length
+from plannable.evaluation.suites import Suite
+from plannable.planning.agent import Agent
+from plannable.planning.costs import AlongPlan
+from plannable.planning.problem import Planner, Problem
+from plannable.runtime.errors import require
+from plannable.runtime.progress import Progress, silent
+
+Controller = Callable[[Simulator, States, np.random.Generator], Callable[[States], Actions]]
+"""From a simulator and the goals, a function from states to actions."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    success: Bool[np.ndarray, "goals"]
+    steps: Int[np.ndarray, "goals"]  # until success, or the budget
+    paths: Float[np.ndarray, "goals time state"]  # which stand still after success
+
+
+def run(suite: Suite, controller: Controller, task: str = "evaluate", progress: Progress = silent) -> Outcome:
+    simulator, rng = make_simulator(suite.env), np.random.default_rng(suite.seed)
+    act = controller(simulator, suite.goals, np.random.default_rng([suite.seed, 1]))
+    states, paths = suite.starts, [suite.starts]
+    success, steps = np.zeros(len(suite), bool), np.zeros(len(suite), int)
+    while len(paths) <= suite.budget and not success.all():
+        states = np.where(success[:, None], states, simulator.step(states, act(states), rng))
+        steps += ~success
+        success |= simulator.reached(states, suite.goals)
+        paths.append(states)
+        progress(task, 1.0 if success.all() else (len(paths) - 1) / suite.budget, f"{success.sum()} reached")
+    return Outcome(success, steps, np.stack(paths, 1))
+
+
+def observing(agent: Agent) -> Controller:
+    """The agent, which gets observations and nothing else. Frames are drawn at the size that it resizes to."""
+
+    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+        modalities, space = agent.model.config.modalities, agent.codec.space
+        require(
+            list(modalities) == [simulator.modality] and space.width == simulator.action_space.width,
+            f"The model observes {list(modalities)} and has actions of width {space.width}, but this environment "
+            f"gives '{simulator.modality}' and takes {simulator.action_space.width}. Check --env.",
+        )
+        size = modalities[simulator.modality][0]
+        agent.reset(simulator.observe(goals, size, rng))
+        return lambda states: agent.act(simulator.observe(states, size, rng))
+
+    return start
+
+
+def random_actions(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+    space = simulator.action_space
+    return lambda states: rng.uniform(space.low, space.high, (len(states), len(space.low)))
+
+
+def do_nothing(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+    return lambda states: np.zeros((len(states), len(simulator.action_space.low)))
+
+
+def tworoom_oracle(planner: Planner, block: int) -> Controller:
+    """The same search, on the true simulator with the true route length: what a perfect model would reach."""
+
+    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+        generator, queue = torch.Generator().manual_seed(0), []
+
+        def dynamics(start: tuple[Tensor, ...], chunks: Tensor) -> Tensor:
+            states, path = start[0].repeat_interleave(chunks.shape[1], 0).numpy(), []
+            for actions in chunks.reshape(len(states), -1, 2).unbind(1):
+                path.append(states := simulator.step(states, actions.numpy(), rng))
+            return torch.from_numpy(np.stack(path[block - 1 :: block], 1)).unflatten(0, chunks.shape[:2])
+
+        cost = AlongPlan(lambda states, goal: torch.from_numpy(route_length(states.numpy(), goal.numpy())))
+
+        def act(states: States) -> Actions:
+            if not queue:
+                bound = torch.ones(2)
+                problem = Problem((torch.tensor(states),), torch.tensor(goals), dynamics, cost, -bound, bound, block)
+                queue.extend(planner.plan(problem, generator).actions[:, 0].unflatten(1, (block, 2)).unbind(1))
+            return queue.pop(0).numpy()
+
+        return act
+
+    return start

@@ -1,0 +1,1 @@
+"""The world model: a pure forward simulator that never chooses an action."""

@@ -1,0 +1,61 @@
+"""Between the robot's raw actions and the normalised chunks that the predictor takes."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from plannable.data.corpus import Corpus
+from plannable.data.episode import ActionSpace
+
+
+class ActionCodec(nn.Module):
+    """Continuous actions are z-scored per dimension, and discrete ones are one-hot."""
+
+    low: Tensor
+    high: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, space: ActionSpace, mean: list[float], std: list[float], block: int) -> None:
+        super().__init__()
+        self.space, self.block = space, block
+        for name, values in {"low": space.low, "high": space.high, "mean": mean, "std": std}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+
+    @classmethod
+    def from_corpus(cls, corpus: Corpus, block: int) -> "ActionCodec":
+        sample = corpus.at_most(2_000_000)
+        rows = np.delete(sample.rows(), sample.lengths.cumsum() - 1)  # without each episode's padding
+        actions = sample.actions.take(rows).astype(np.float64)
+        std = np.where(np.ptp(actions, axis=0) > 0, actions.std(0), 1)
+        return cls(corpus.action_space, actions.mean(0).tolist(), std.tolist(), block)
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any], block: int) -> "ActionCodec":
+        return cls(ActionSpace.from_json(content), content["mean"], content["std"], block)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self.space), "mean": self.mean.tolist(), "std": self.std.tolist()}
+
+    def bounds(self) -> tuple[Float[Tensor, "width"], Float[Tensor, "width"]]:
+        """Of one normalised action."""
+        if self.space.choices:
+            return self.low.new_zeros(self.space.choices), self.low.new_ones(self.space.choices)
+        return (self.low - self.mean) / self.std, (self.high - self.mean) / self.std
+
+    def to_chunks(self, raw: Float[Tensor, "*batch steps action"]) -> Float[Tensor, "*batch chunks chunk"]:
+        choices = self.space.choices
+        values = F.one_hot(raw[..., 0].long(), choices).float() if choices else (raw - self.mean) / self.std
+        return values.reshape(*raw.shape[:-2], raw.shape[-2] // self.block, self.block * self.space.width)
+
+    def to_raw(self, chunks: Float[Tensor, "*batch chunks chunk"]) -> Float[Tensor, "*batch steps action"]:
+        values = chunks.unflatten(-1, (self.block, -1)).flatten(-3, -2)
+        if self.space.choices:
+            return values.argmax(-1, keepdim=True).float()
+        return torch.addcmul(self.mean, values, self.std).clamp(self.low, self.high)

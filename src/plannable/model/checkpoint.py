@@ -1,0 +1,94 @@
+"""A model on disk: `model.json`, `weights.safetensors`, and `fitted.safetensors` from `fit`."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from plannable.model.actions import ActionCodec
+from plannable.model.config import ModelConfig
+from plannable.model.distances import DistanceHead
+from plannable.model.world_model import WorldModel
+from plannable.runtime.devices import pick_device
+from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.files import StrPath, read_manifest, staged_file, write_json
+
+VERSION = 1
+MANIFEST, WEIGHTS, FITTED = "model.json", "weights.safetensors", "fitted.safetensors"
+
+PARTS: dict[str, Callable[..., nn.Module]] = {kind.__name__: kind for kind in (DistanceHead,)}
+"""What `fitted.safetensors` may hold. Each keeps its constructor's arguments in `.spec`."""
+
+
+def load(path: StrPath, device: str | torch.device = "auto", *, fitted: bool = True) -> WorldModel:
+    """Load a model. With `fitted=False`, leave out whatever `fit` made."""
+    folder = Path(path)
+    manifest = read_manifest(folder / MANIFEST, VERSION)
+    try:
+        config, actions = ModelConfig.from_json(manifest["config"]), manifest["actions"]
+        with torch.random.fork_rng([]):
+            model = WorldModel(config, actions and ActionCodec.from_json(actions, config.action_block))
+            model.record = manifest["record"]
+            model.load_state_dict(read_tensors(folder / WEIGHTS)[0])
+            if fitted and (folder / FITTED).exists():
+                _load_fitted(model, folder / FITTED)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise PlannableError(
+            f"The files in {folder} do not belong together ({str(error)[:200]}). Restore them from a copy."
+        ) from None
+    return model.to(pick_device(device)).eval().requires_grad_(False)
+
+
+def save(model: WorldModel, folder: Path) -> None:
+    """Write into a staged folder."""
+    write_tensors(folder / WEIGHTS, {k: v for k, v in model.state_dict().items() if not k.startswith("fitted.")})
+    save_fitted(model, folder)
+
+
+def save_fitted(model: WorldModel, folder: Path) -> None:
+    """Write everything but the weights. The model loads at every moment in between."""
+    actions = model.action_codec.to_json() if model.action_codec else None
+    manifest = {"version": VERSION, "config": asdict(model.config), "actions": actions, "record": model.record}
+    write_json(folder / MANIFEST, manifest)
+    if len(model.fitted):
+        parts = {name: [type(part).__name__, part.spec] for name, part in model.fitted.items()}
+        write_tensors(folder / FITTED, model.fitted.state_dict(), {"encoder": model.fingerprint(), "parts": parts})
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:
+    with staged_file(path) as staging:
+        staging.touch()
+        mode = staging.stat().st_mode  # safetensors would leave the file private to its owner
+        flat = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        try:
+            save_file(flat, staging, {"notes": json.dumps(notes or {})})
+        except SafetensorError as error:
+            raise PlannableError(f"Cannot write {path}: {error}") from None
+        staging.chmod(mode)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, json.loads((file.metadata() or {}).get("notes", "{}"))
+    except (SafetensorError, FileNotFoundError) as error:
+        raise PlannableError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+
+
+def _load_fitted(model: WorldModel, path: Path) -> None:
+    tensors, notes = read_tensors(path)
+    require(
+        notes["encoder"] == model.fingerprint(),
+        f"{path} was fitted to another encoder ({notes['encoder']}, not {model.fingerprint()}). "
+        "Run `plannable fit MODEL DATA` again.",
+    )
+    for name, (kind, spec) in notes["parts"].items():
+        model.fitted[name] = PARTS[kind](**spec)
+    model.fitted.load_state_dict(tensors)

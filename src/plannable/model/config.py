@@ -1,0 +1,57 @@
+"""The shape of a world model. It is saved with the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+MAX_CHUNKS = 16  # no prediction further ahead is vouched for, and no planner uses one
+MAX_HISTORY = 8
+
+EncoderKind = Literal["conv", "vit", "dino"]
+
+
+@dataclass(frozen=True)
+class ViTConfig:
+    """The defaults are LeWM's ViT-tiny."""
+
+    width: int = 192
+    depth: int = 12
+    heads: int = 3
+    hidden: int = 768
+    patch: int = 14
+    eps: float = 1e-12
+
+
+@dataclass(frozen=True)
+class PredictorConfig:
+    history: int = 1  # frames that a prediction attends to
+    width: int = 128
+    depth: int = 2
+    hidden: int = 256  # of each block's MLP
+    heads: int = 0  # 0 leaves attention out, which a history of 1 has no use for
+    head_width: int = 32
+    dropout: float = 0.0
+    action_hidden: int = 128
+    projector: int = 0  # the hidden width of LeWM's output projector; 0 predicts the latent's change instead
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    modalities: Mapping[str, tuple[int, ...]]  # what the encoder takes: (size, size, 3) or (sensors,)
+    action_width: int  # of one raw action
+    action_block: int = 5  # raw actions per chunk
+    latent: int = 32
+    encoder: EncoderKind = "conv"  # for images
+    channels: int = 32  # of the first convolution
+    projector: int = 256  # hidden width
+    vit: ViTConfig = ViTConfig()
+    predictor: PredictorConfig = PredictorConfig()
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "ModelConfig":
+        nested: dict[str, Any] = {
+            "modalities": {name: tuple(shape) for name, shape in content["modalities"].items()},
+            "vit": ViTConfig(**content["vit"]),
+            "predictor": PredictorConfig(**content["predictor"]),
+        }
+        return cls(**{**content, **nested})

@@ -1,0 +1,40 @@
+"""Small layers that the encoders, the predictor and the heads share."""
+
+import itertools
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from plannable.runtime.ranks import global_mean, world_size
+
+
+class GlobalBatchNorm(nn.BatchNorm1d):
+    """Batch normalisation over the batches of all ranks. Unlike `nn.SyncBatchNorm`, it runs on CPUs too."""
+
+    calibrating = False  # while the running statistics are measured, which each rank does by itself
+
+    def forward(self, input: Float[Tensor, "n width"]) -> Float[Tensor, "n width"]:
+        if not self.training or self.calibrating or world_size() == 1:
+            return super().forward(input)
+        x = input.float()
+        centred = x - global_mean(x.mean(0))
+        # Running statistics are left alone: they are recalibrated before any use.
+        scale = torch.rsqrt(global_mean(centred.square().mean(0)) + self.eps)
+        return (centred * scale * self.weight + self.bias).to(input.dtype)
+
+
+class Projector(nn.Sequential):
+    """Linear, BatchNorm, GELU, Linear, over any leading axes."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__(nn.Linear(inputs, hidden), GlobalBatchNorm(hidden), nn.GELU(), nn.Linear(hidden, outputs))
+
+    def forward(self, input: Float[Tensor, "*batch inputs"]) -> Float[Tensor, "*batch outputs"]:
+        return super().forward(input.flatten(0, -2)).unflatten(0, input.shape[:-1])
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers with SiLU between them."""
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.SiLU())]
+    return nn.Sequential(*layers[:-1])

@@ -1,0 +1,141 @@
+"""The one predictor, a causal transformer conditioned on actions, and the one rollout.
+
+Tensors are time-major inside, so a window is a contiguous slice. A rollout computes each action's
+modulations once, caches keys and values until the window slides (positions are absolute, so the
+cache is then void), and in the last block computes only the token that it needs.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from plannable.model.config import PredictorConfig
+from plannable.model.layers import Projector, mlp
+
+Tokens = Float[Tensor, "time *batch width"]
+Perturb = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From a latent, an action chunk and the predicted next latent, the latent to carry on from."""
+
+
+def modulate(x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens) -> tuple[Tokens, Tokens]:
+    """Add the last sub-block's gated output to the stream, and return that and the next one's input."""
+    if branch is not None and gate is not None:
+        x = torch.addcmul(x, gate, branch)
+    modulated = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+    return x, F.layer_norm(modulated, x.shape[-1:], eps=1e-5).to(shift.dtype)
+
+
+def attend(tokens: Sequence[Float[Tensor, "*batch 3 heads head"]], queries: int, dropout: float) -> Tokens:
+    """Causal attention for the last `queries` tokens. Over so few, elementwise operations beat any kernel."""
+    outputs = []
+    for position in range(len(tokens) - queries, len(tokens)):
+        query, seen = tokens[position][..., 0, :, :], tokens[: position + 1]
+        if position == 0 and not dropout:
+            outputs.append(seen[0][..., 2, :, :])
+            continue
+        scores = torch.stack([(query * token[..., 1, :, :]).sum(-1, keepdim=True) for token in seen])
+        weights = F.dropout((scores * query.shape[-1] ** -0.5).softmax(0), dropout).to(query.dtype)
+        mixed = weights[0] * seen[0][..., 2, :, :]
+        for weight, token in zip(weights[1:], seen[1:], strict=True):
+            mixed = torch.addcmul(mixed, weight, token[..., 2, :, :])
+        outputs.append(mixed)
+    return (torch.stack(outputs) if queries > 1 else outputs[0][None]).flatten(-2)
+
+
+class Affine(nn.Module):
+    """The learned part of a LayerNorm, kept apart so that inference can fold it into the next layer."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, x, self.weight)
+
+
+class Block(nn.Module):
+    def __init__(self, config: PredictorConfig) -> None:
+        super().__init__()
+        width, inner = config.width, config.heads * config.head_width
+        if config.heads:
+            self.qkv = nn.Sequential(Affine(width), nn.Linear(width, 3 * inner, bias=False))
+            self.out = nn.Sequential(nn.Linear(inner, width), nn.Dropout(config.dropout))
+        self.mlp = nn.Sequential(
+            Affine(width),
+            nn.Linear(width, config.hidden),
+            nn.GELU(),
+            nn.Dropout(config.dropout),
+            nn.Linear(config.hidden, width),
+            nn.Dropout(config.dropout),
+        )
+
+
+class Predictor(nn.Module):
+    def __init__(self, latent: int, chunk: int, config: PredictorConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.position = nn.Parameter(0.02 * torch.randn(config.history, latent))
+        self.embed = nn.Linear(latent, width) if latent != width else nn.Identity()
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
+        # Shift, scale and gate for each sub-block in turn. They start at zero: AdaLN-zero.
+        self.condition = mlp(chunk, config.action_hidden, width, config.depth * (6 if config.heads else 3) * width)
+        for parameter in self.condition[-1].parameters():
+            nn.init.zeros_(parameter)
+        head = Projector(width, config.projector, latent) if config.projector else nn.Linear(width, latent)
+        self.head = nn.Sequential(nn.LayerNorm(width), head)
+        self.modulate, self.attend = modulate, attend  # which the tuned copy swaps for compiled ones
+
+    def forward(
+        self, latents: Float[Tensor, "*batch time latent"], actions: Float[Tensor, "*batch time chunk"]
+    ) -> Float[Tensor, "*batch time latent"]:
+        """The successor of every frame of one window, each from the frames up to it."""
+        modulations = self.condition(actions.movedim(-2, 0))
+        return self._run(latents.movedim(-2, 0), modulations, self._no_cache(), last_only=False).movedim(0, -2)
+
+    def rollout(
+        self,
+        latents: Float[Tensor, "*#batch frames latent"],
+        actions: Float[Tensor, "*batch frames-1+chunks chunk"],
+        perturb: Perturb | None = None,
+    ) -> Float[Tensor, "*batch chunks latent"]:
+        """Predict open-loop from the known frames. The first `frames - 1` actions lie between those."""
+        known, actions = latents.shape[-2], actions.movedim(-2, 0)
+        frames = list(latents.expand(*actions.shape[1:-1], -1, -1).unbind(-2))
+        modulations = self.condition(actions)
+        cache, start = self._no_cache(), 0
+        for end in range(known, len(actions) + 1):
+            if end > self.config.history:
+                cache, start = self._no_cache(), end - self.config.history
+            window = torch.stack(frames[start:end]) if end - start > 1 else frames[start][None]
+            predicted = self._run(window, modulations[start:end], cache, last_only=True)[0]
+            frames.append(perturb(frames[-1], actions[end - 1], predicted) if perturb else predicted)
+            start = end
+        return torch.stack(frames[known:], -2)
+
+    def _no_cache(self) -> list[list[Tensor]]:
+        return [[] for _ in self.blocks]
+
+    def _run(self, frames: Tokens, modulations: Tensor, cache: list[list[Tensor]], last_only: bool) -> Tokens:
+        """Pass the frames that follow those in `cache` through the blocks, and add them to it."""
+        config, offset = self.config, len(cache[0])
+        position = self.position[offset : offset + len(frames)]
+        x = self.embed(frames + position.reshape(len(frames), *[1] * (frames.ndim - 2), -1))
+        parts = list(modulations.split(config.width, -1))
+        branch = gate = None
+        for block, tokens in zip(self.blocks, cache, strict=True):
+            assert isinstance(block, Block)
+            if config.heads:
+                x, normed = self.modulate(x, branch, gate, parts.pop(0), parts.pop(0))
+                tokens.extend(block.qkv(normed).unflatten(-1, (3, config.heads, -1)).unbind(0))
+                if last_only and tokens is cache[-1]:
+                    x, parts = x[-1:], [part[-1:] for part in parts]
+                mixed = self.attend(tokens, len(x), config.dropout if self.training else 0.0)
+                branch, gate = block.out(mixed), parts.pop(0)
+            x, normed = self.modulate(x, branch, gate, parts.pop(0), parts.pop(0))
+            branch, gate = block.mlp(normed), parts.pop(0)
+        assert branch is not None and gate is not None
+        predicted = self.head(torch.addcmul(x, gate, branch)).to(frames.dtype)
+        return predicted if config.projector else frames[-len(x) :] + predicted

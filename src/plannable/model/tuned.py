@@ -1,0 +1,2 @@
+def tuned(model):
+    return model

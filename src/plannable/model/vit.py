@@ -1,0 +1,75 @@
+"""A plain vision transformer, which serves LeWM's encoder and DINOv2 alike."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, UInt8
+from torch import Tensor, nn
+
+from plannable.model.config import ViTConfig
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class ViTBlock(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, config.eps), nn.LayerNorm(width, config.eps)
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.expand, self.contract = nn.Linear(width, config.hidden), nn.Linear(config.hidden, width)
+
+    def forward(self, x: Float[Tensor, "n tokens width"], class_only: bool) -> Float[Tensor, "n kept width"]:
+        normed = self.attention_norm(x)
+        asking, x = (normed[:, :1], x[:, :1]) if class_only else (normed, x)
+        query, key, value = (
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for part in (self.query(asking), self.key(normed), self.value(normed))
+        )
+        x = x + self.out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        return x + self.contract(F.gelu(self.expand(self.mlp_norm(x))))
+
+
+class PatchEmbedding(nn.Linear):
+    """A matrix product over flattened patches: far faster than the strided convolution it equals."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, patch: int, width: int) -> None:
+        super().__init__(patch * patch * 3, width)
+        self.patch = patch
+        self.register_buffer("mean", 255 * torch.tensor(IMAGENET_MEAN), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(IMAGENET_STD), persistent=False)
+
+    def forward(self, input: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n patches width"]:
+        grid = input.shape[1] // self.patch
+        pixels = ((input - self.mean) / self.std).reshape(-1, grid, self.patch, grid, self.patch * 3)
+        patches = pixels.transpose(2, 3).reshape(len(input), grid * grid, -1)
+        pad = (0, -self.in_features % 8)  # tensor cores want a multiple of 8
+        return F.linear(F.pad(patches, pad), F.pad(self.weight, pad), self.bias)
+
+
+class ViT(nn.Module):
+    def __init__(self, size: int, config: ViTConfig) -> None:
+        super().__init__()
+        self.grid = size // config.patch
+        self.embed = PatchEmbedding(config.patch, config.width)
+        self.class_token = nn.Parameter(torch.empty(1, 1, config.width))
+        self.position = nn.Parameter(torch.empty(1, 1 + self.grid**2, config.width))
+        self.blocks = nn.ModuleList(ViTBlock(config) for _ in range(config.depth))
+        self.norm = nn.LayerNorm(config.width, config.eps)
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1:
+                nn.init.normal_(parameter, std=0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(
+        self, images: UInt8[Tensor, "n size size 3"], class_only: bool = False
+    ) -> Float[Tensor, "n tokens width"]:
+        """With `class_only`, the last block computes the class token alone."""
+        patches = self.embed(images)
+        x = torch.cat([self.class_token.expand(len(images), -1, -1), patches], 1) + self.position
+        for block in self.blocks:
+            x = block(x, class_only and block is self.blocks[-1])
+        return self.norm(x)

@@ -1,0 +1,1 @@
+"""Costs, optimisers and the agent."""

@@ -1,0 +1,70 @@
+"""Costs score predicted trajectories against a goal latent. Lower is better."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from plannable.model.world_model import WorldModel
+from plannable.planning.problem import Costs, Latents
+from plannable.runtime.errors import require
+
+Cost = Callable[[Latents, Float[Tensor, "problems latent"]], Costs]
+Distance = Callable[[Float[Tensor, "*batch latent"], Float[Tensor, "*batch latent"]], Float[Tensor, "*batch"]]
+
+COSTS = ("latent", "trm", "hybrid", "reach", "trm_shuffled", "trm_short")
+
+
+def squared_distance(latents: Tensor, goals: Tensor) -> Tensor:
+    return (latents - goals).square().sum(-1)
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """The distance from where a plan ends."""
+
+    distance: Distance
+
+    def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
+        return self.distance(latents[:, :, -1], goal[:, None])
+
+
+@dataclass(frozen=True)
+class AlongPlan:
+    """The mean distance over a plan, which rewards getting there early and staying."""
+
+    distance: Distance
+
+    def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
+        return self.distance(latents, goal[:, None, None]).mean(-1)
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    """The sum of two costs, each z-scored within a problem's candidates."""
+
+    first: Cost
+    second: Cost
+    weight: float = 1.0
+
+    def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
+        return _z_score(self.first(latents, goal)) + self.weight * _z_score(self.second(latents, goal))
+
+
+def _z_score(costs: Costs) -> Costs:
+    fixed = costs.detach()  # through these statistics, the gradients of a batch would cancel
+    return (costs - fixed.mean(1, keepdim=True)) / (fixed.std(1, keepdim=True, correction=0) + 1e-6)
+
+
+def make_cost(name: str, model: WorldModel) -> Cost:
+    require(name in COSTS, f"There is no cost '{name}'. Choose from {', '.join(COSTS)}.")
+    if name == "latent":
+        return Terminal(squared_distance)
+    if name == "hybrid":
+        return Hybrid(make_cost("latent", model), make_cost("trm", model))
+    return (AlongPlan if name == "reach" else Terminal)(model.part(name))
+
+
+def default_cost(model: WorldModel) -> str:
+    return "reach" if "reach" in model.fitted else "latent"

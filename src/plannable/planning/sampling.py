@@ -1,0 +1,84 @@
+"""The one sampling loop. CEM, iCEM and MPPI differ only in how they propose and how they refit."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from plannable.planning.problem import Candidates, Costs, Plan, Problem, check_settings
+from plannable.runtime.errors import require
+
+
+@dataclass(frozen=True)
+class SamplingPlanner:
+    samples: int = 128
+    iterations: int = 4
+    elites: int = 12
+    horizon: int = 3
+    spread: float = 1.0  # the first deviation, in normalised action units
+    hold: float = 0.8  # the share of the noise that a chunk's actions have in common
+
+    # Not fields of CEM: what iCEM sets.
+    @property
+    def kept(self) -> int:
+        """Elites that carry over to the next iteration."""
+        return 0
+
+    def __post_init__(self) -> None:
+        check_settings(self.horizon, samples=self.samples, iterations=self.iterations, elites=self.elites)
+        require(self.elites <= self.samples, f"{self.elites} elites cannot come from {self.samples} samples.")
+        require(0 <= self.hold <= 1 and self.spread > 0, "hold must lie in [0, 1], and spread be positive.")
+
+    def colour(self, noise: Float[Tensor, "*batch horizon block action"]) -> Tensor:
+        """Correlate unit noise over time. White noise mostly cancels within a chunk, and explores little."""
+        block = noise.shape[-2]
+        own = (1 - self.hold) ** 0.5
+        common = (1 + self.hold * (block - 1)) ** 0.5 - own
+        return torch.add(own * noise, noise.mean(-2, keepdim=True), alpha=common)
+
+    def weigh(self, costs: Float[Tensor, "problems elites"]) -> Float[Tensor, "problems elites"]:
+        """Each elite's share in the refit. They come best first."""
+        return torch.full_like(costs, 1 / self.elites)
+
+    def blend(self, old: Tensor, new: Tensor) -> Tensor:
+        return new
+
+    def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Tensor | None = None) -> Plan:
+        low, high = problem.bounds
+        mean = problem.goal.new_zeros(len(problem.goal), self.horizon, len(low)) if guess is None else guess
+        mean, std = mean[:, None], torch.full_like(mean[:, None], self.spread)
+        elites = mean[:, :0]
+        for _ in range(self.iterations):
+            shape = (len(mean), self.samples, self.horizon, problem.block, len(problem.low))
+            noise = self.colour(torch.randn(shape, generator=generator, device=mean.device))
+            noise[:, 0] = 0  # the mean itself competes
+            if problem.discrete:
+                candidates = _draw_one_hot(mean, noise)
+            else:
+                candidates = torch.addcmul(mean, std, noise.flatten(-2)).clamp_(low, high)
+            if kept := min(self.kept, elites.shape[1], self.samples - 1):
+                candidates[:, 1 : 1 + kept] = elites[:, :kept]
+            elites, weights = self._select(candidates, problem.score(candidates))
+            centre = (weights * elites).sum(1, keepdim=True)
+            deviation = (weights * (elites - centre).square()).sum(1, keepdim=True).sqrt()
+            mean, std = self.blend(mean, centre), self.blend(std, deviation)
+        # The best candidate was really scored, whereas a mean of elites can fall between two routes.
+        return Plan(elites[:, 0])
+
+    def _select(self, candidates: Candidates, costs: Costs) -> tuple[Candidates, Float[Tensor, "problems elites 1 1"]]:
+        best, order = costs.topk(self.elites, largest=False)
+        return candidates.take_along_dim(order[..., None, None], 1), self.weigh(best)[..., None, None]
+
+
+def _draw_one_hot(shares: Tensor, noise: Float[Tensor, "*batch block choices"]) -> Float[Tensor, "*batch chunk"]:
+    """The Gumbel-max trick on correlated noise, so that a discrete action also tends to be held."""
+    gumbel = -torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log().neg().log()
+    logits = (shares.unflatten(-1, noise.shape[-2:]) + 0.01).log()
+    return F.one_hot((logits + gumbel).argmax(-1), noise.shape[-1]).float().flatten(-2)
+
+
+@dataclass(frozen=True)
+class CEM(SamplingPlanner):
+    """The cross-entropy method: refit a Gaussian to the best candidates."""

@@ -1,0 +1,65 @@
+"""Replay a function of tensors as one CUDA graph, which removes the cost of launching its kernels.
+
+The function must not synchronise with the host, and must depend only on its arguments and on
+tensors that stay at one address. On other devices it is simply called.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+TensorFunction = Callable[..., tuple[Tensor, ...]]
+
+WARM_UP_CALLS = 2  # real calls, which let libraries allocate and compile before the capture
+MAX_GRAPHS = 8  # each holds its memory, so further shapes run as plain calls
+
+
+@dataclass(frozen=True)
+class _Capture:
+    graph: torch.cuda.CUDAGraph
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def graphed(
+    function: TensorFunction, device: torch.device, generator: torch.Generator | None = None
+) -> TensorFunction:
+    """`function`, captured once per shape of its arguments. Name any `generator` that it draws from."""
+    if device.type != "cuda":
+        return function
+    calls: Counter[tuple[torch.Size, ...]] = Counter()
+    captures: dict[tuple[torch.Size, ...], _Capture] = {}
+    stream = torch.cuda.Stream(device)
+
+    def warm_up(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            outputs = function(*inputs)
+        torch.cuda.current_stream(device).wait_stream(stream)
+        return outputs
+
+    def capture(inputs: tuple[Tensor, ...]) -> _Capture:
+        graph, inputs = torch.cuda.CUDAGraph(), tuple(x.clone() for x in inputs)
+        if generator is not None:
+            graph.register_generator_state(generator)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            return _Capture(graph, inputs, function(*inputs))
+
+    def call(*inputs: Tensor) -> tuple[Tensor, ...]:
+        shapes = tuple(x.shape for x in inputs)
+        with torch.cuda.device(device):
+            if shapes not in captures:
+                calls[shapes] += 1
+                if calls[shapes] <= WARM_UP_CALLS or len(captures) == MAX_GRAPHS:
+                    return warm_up(inputs)
+                captures[shapes] = capture(inputs)
+            held = captures[shapes]
+            for slot, value in zip(held.inputs, inputs, strict=True):
+                slot.copy_(value)
+            held.graph.replay()
+            return tuple(x.clone() for x in held.outputs)
+
+    return call

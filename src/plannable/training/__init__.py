@@ -1,0 +1,1 @@
+"""One training loop, its objectives, and the fitting of a frozen model."""

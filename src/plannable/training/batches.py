@@ -1,0 +1,78 @@
+"""From memory-mapped frames to batches on the device."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plannable.data.column import Column
+from plannable.data.corpus import Corpus, Windows, cached
+from plannable.model.world_model import WorldModel
+from plannable.runtime import ranks
+from plannable.runtime.devices import autocast
+from plannable.runtime.progress import Progress
+
+BYTES_PER_THREAD = 2 << 20
+
+
+def prepared(model: WorldModel, corpus: Corpus, folder: Path, progress: Progress) -> Corpus:
+    """The corpus as the encoder takes it, cached in `folder` where that differs from how it is stored."""
+
+    @torch.no_grad()
+    def prepare(name: str, block: np.ndarray) -> np.ndarray:
+        with autocast(model.device):
+            return model.encoder.named[name].prepare(torch.tensor(block)).cpu().numpy()
+
+    columns = {
+        name: cached(
+            corpus.observations[name],
+            partial(prepare, name),
+            folder / f"cache-{index}.bin",
+            lambda done: progress("cache frames", done, ""),
+        )
+        for index, name in enumerate(model.config.modalities)
+    }
+    return replace(corpus, observations=columns)
+
+
+def gather(column: Column, rows: np.ndarray, device: torch.device, pool: ThreadPoolExecutor | None = None) -> Tensor:
+    """Copy rows into a host tensor, pinned if they are bound for a GPU."""
+    dtype = torch.from_numpy(np.empty(0, column.dtype)).dtype
+    out = torch.empty((*rows.shape, *column.row_shape), dtype=dtype, pin_memory=device.type == "cuda")
+    threads = min(torch.get_num_threads(), 8, out.nbytes // BYTES_PER_THREAD, len(rows))
+    if pool is None or threads < 2:
+        column.take(rows, out.numpy())
+    else:
+        list(pool.map(column.take, np.array_split(rows, threads), np.array_split(out.numpy(), threads)))
+    return out
+
+
+class WindowBatches:
+    """The raw actions and the frames of each step's windows. Each rank takes its share of one global batch."""
+
+    def __init__(self, corpus: Corpus, windows: Windows, batch: int, seed: int, device: torch.device) -> None:
+        self._corpus, self._windows, self._batch, self._seed, self._device = corpus, windows, batch, seed, device
+        self._share = slice(ranks.rank(), None, ranks.world_size())
+        self._pool = ThreadPoolExecutor(10)
+        self._ahead: dict[int, Future[list[Tensor]]] = {}
+
+    def __call__(self, step: int) -> tuple[Tensor, ...]:
+        ready: Callable[[], list[Tensor]] = (
+            self._ahead.pop(step).result if step in self._ahead else partial(self._read, step)
+        )
+        if self._device.type != "cpu":  # the host reads ahead while the device computes
+            self._ahead = {step + 1: self._pool.submit(self._read, step + 1)}
+        return tuple(x.to(self._device, non_blocking=self._device.type == "cuda") for x in ready())
+
+    def _read(self, step: int) -> list[Tensor]:
+        frames, actions = self._windows.sample(self._batch, np.random.default_rng([self._seed, step]))
+        observed = self._corpus.observations.values()
+        return [
+            gather(self._corpus.actions, actions[self._share], self._device),
+            *(gather(column, frames[self._share], self._device, self._pool) for column in observed),
+        ]

@@ -1,0 +1,98 @@
+"""Objectives for the learned distances. Planners hand them predicted latents, so they train on those too."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from plannable.model.distances import DistanceHead
+from plannable.model.world_model import WorldModel
+from plannable.runtime.devices import autocast
+from plannable.training.loop import Losses, Objective
+from plannable.training.table import LatentTable, draw, uniform_below
+
+BATCH = 1024
+TRM_PAIRS = 100_000
+REACH_STEPS = 2  # chunks that a backup may span
+REACH_EXPECTILE = 0.9
+IMAGINED_CHUNKS, IMAGINED_WINDOWS = 3, 30_000
+
+
+@torch.no_grad()
+def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent"]:
+    """The table's latents, with a sample of them replaced by their predictions from 1 to 3 chunks before."""
+    large = model.config.predictor.projector and model.device.type == "cpu"
+    windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, IMAGINED_WINDOWS // (8 if large else 1))
+    imagined = table.latents.clone()
+    for rows in windows.split(1024):
+        with autocast(model.device):
+            predicted = model.predict(table.state(rows[:, :1]), table.chunks(rows[:, :-1]))
+        for depth in range(1, rows.shape[1]):  # one depth at a time, so that no row is written twice at once
+            imagined[rows[:, depth]] = predicted[:, depth - 1]
+    return imagined
+
+
+class DistanceObjective(Objective):
+    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Float[Tensor, "rows latent"]) -> None:
+        super().__init__()
+        self.head, self.table, self.imagined = head, table, imagined
+
+    def sources(self, rows: Int[Tensor, "n"]) -> Float[Tensor, "n latent"]:
+        half = len(rows) // 2
+        return torch.cat([self.table.latents[rows[:half]], self.imagined[rows[half:]]])
+
+
+class TRMObjective(DistanceObjective):
+    """Regress on the time between two frames of one episode: how long the logging policy took."""
+
+    def __init__(
+        self, head: DistanceHead, table: LatentTable, imagined: Tensor, max_gap: int | None, shuffled: bool
+    ) -> None:
+        super().__init__(head, table, imagined)
+        rows = torch.randint(len(table), (TRM_PAIRS,), device=table.first.device)
+        longest = table.last[rows] - table.first[rows]
+        gaps = 1 + uniform_below(longest.clamp_max(max_gap) if max_gap else longest)
+        self.starts = table.first[rows] + uniform_below(longest - gaps + 1)
+        self.ends = self.starts + gaps
+        self.labels = (gaps[torch.randperm(len(gaps))] if shuffled else gaps).float()
+        head.unit.fill_(self.labels.max())
+
+    def forward(self) -> Losses:
+        pairs = torch.randint(TRM_PAIRS, (BATCH,), device=self.starts.device)
+        guess = self.head(self.sources(self.starts[pairs]), self.table.latents[self.ends[pairs]])
+        return {"gap": F.smooth_l1_loss(guess / self.head.unit, self.labels[pairs] / self.head.unit)}
+
+
+class ReachObjective(DistanceObjective):
+    """Fitted value iteration towards the *shortest* route that the data supports, across episodes.
+
+    Only transitions that happened, in the order that they happened, are backed up. An expectile that
+    favours the shorter time stands in for the minimum over actions.
+    """
+
+    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Tensor) -> None:
+        super().__init__(head, table, imagined)
+        self.target = copy.deepcopy(head).requires_grad_(False)
+        rows = torch.arange(len(table), device=table.last.device)
+        self.starts = rows[rows < table.last]
+
+    def forward(self) -> Losses:
+        table, rows = self.table, draw(self.starts, BATCH)
+        room = table.last[rows] - rows
+        steps = 1 + uniform_below(room.clamp_max(REACH_STEPS * table.block))
+        kind = torch.rand(BATCH, device=rows.device)
+        ahead = torch.where(kind < 0.2, room.clamp_max(REACH_STEPS * table.block), room.clamp_max(100))
+        goals = torch.where(kind < 0.5, rows + uniform_below(ahead + 1), torch.randint_like(rows, len(table)))
+        goal_latents, gaps = table.latents[goals], goals - rows
+        with torch.no_grad():
+            backed_up = steps + self.target(table.latents[rows + steps], goal_latents)
+            on_the_way = (gaps >= 0) & (gaps <= room)
+            target = torch.where(on_the_way, torch.minimum(backed_up, gaps), backed_up)
+        excess = (self.head(self.sources(rows), goal_latents) - target) / self.head.unit
+        return {"expectile": (torch.where(excess > 0, REACH_EXPECTILE, 1 - REACH_EXPECTILE) * excess.square()).mean()}
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        torch._foreach_lerp_(list(self.target.parameters()), list(self.head.parameters()), 0.05)

@@ -1,0 +1,97 @@
+"""Objectives that train the encoder and the predictor together."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Shaped, UInt8
+from torch import Tensor
+
+from plannable.model.errors import straightness
+from plannable.model.layers import mlp
+from plannable.model.world_model import WorldModel
+from plannable.training.config import Recipe, TrainConfig
+from plannable.training.loop import Losses, Objective
+from plannable.training.regularisers import random_directions, sigreg, variance_covariance
+
+
+class JointObjective(Objective):
+    """Predict the next latent. Subclasses add what keeps the encoder from making that trivial."""
+
+    def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
+        super().__init__()
+        self.model, self.config, self.recipe = model, config, recipe
+        self.weights = {"straighten": config.straighten, "sigreg": config.sigreg}
+
+    def regularise(
+        self, latents: Float[Tensor, "n frames latent"], chunks: Float[Tensor, "n frames-1 chunk"]
+    ) -> Losses:
+        raise NotImplementedError
+
+    def forward(
+        self, actions: Float[Tensor, "n steps action"], *prepared: Shaped[Tensor, "n frames ..."]
+    ) -> Losses:
+        predictor, chunks = self.model.predictor, self.model.codec.to_chunks(actions)
+        inputs = [x.flatten(0, 1) for x in prepared]
+        if self.recipe.shift:
+            inputs = [random_shift(x, self.recipe.shift) if x.dtype == torch.uint8 else x for x in inputs]
+        latents = self.model.encoder(*inputs).unflatten(0, prepared[0].shape[:2])
+        targets = latents.detach() if self.config.stop_gradient else latents
+
+        def windows(x: Tensor) -> Tensor:
+            return x.unfold(1, predictor.config.history, 1).mT
+
+        predicted = predictor(windows(latents[:, :-1]), windows(chunks))
+        losses = {"prediction": F.mse_loss(predicted, windows(targets[:, 1:]))}
+        if depth := self.recipe.rollout:
+            rolled = predictor.rollout(latents[:, :1], chunks[:, :depth])
+            losses["rollout"] = F.mse_loss(rolled, targets[:, 1 : depth + 1])
+        if self.config.straighten:
+            losses["straighten"] = 1 - straightness(latents)
+        return losses | self.regularise(latents, chunks)
+
+
+class LeWMObjective(JointObjective):
+    def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
+        directions = random_directions(latents.shape[-1], self.recipe.directions, latents.device)
+        return {"sigreg": sigreg(latents, directions)}
+
+
+class PLDMObjective(JointObjective):
+    def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
+        super().__init__(model, config, recipe)
+        shape = model.config
+        self.inverse = mlp(2 * shape.latent, 128, shape.action_block * shape.action_width)
+        self.weights = {
+            **self.weights,
+            "variance": 4.0,
+            "covariance": 1.0,
+            "time_variance": 0.25,
+            "time_covariance": 0.01,
+            "smoothness": 0.25,
+            "inverse": 0.5,
+        }
+
+    def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
+        variance, covariance = variance_covariance(latents.transpose(0, 1), across_ranks=True)
+        time_variance, time_covariance = variance_covariance(latents, across_ranks=False)
+        guessed = self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1))
+        return {
+            "variance": variance,
+            "covariance": covariance,
+            "time_variance": time_variance,
+            "time_covariance": time_covariance,
+            "smoothness": latents.diff(dim=1).square().mean(),
+            "inverse": F.mse_loss(guessed.float(), chunks),
+        }
+
+
+OBJECTIVES = {"lewm": LeWMObjective, "pldm": PLDMObjective}
+
+
+def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int) -> UInt8[Tensor, "n h w 3"]:
+    """Shift each image by up to `reach` pixels. Edges wrap round, so that it takes one copy of bytes."""
+    count, _, width, channels = images.shape
+    flat, margin = images.flatten(1), reach * (width + 1) * channels
+    padded = torch.cat([flat[:, -margin:], flat, flat[:, :margin]], 1)
+    down, across = torch.randint(2 * reach + 1, (2, count), device=images.device)
+    starts = torch.arange(count, device=images.device) * padded.shape[1] + (down * width + across) * channels
+    return padded.flatten().unfold(0, flat.shape[1], 1)[starts].view_as(images)

@@ -1,0 +1,26 @@
+"""Rollout training of the predictor alone, on frozen latents: no pixels, so steps are cheap."""
+
+import torch.nn.functional as F
+
+from plannable.model.predictor import Predictor
+from plannable.training.loop import Losses, Objective
+from plannable.training.table import LatentTable, draw
+
+CHUNKS, BATCH = 5, 256
+
+
+class RolloutObjective(Objective):
+    def __init__(self, predictor: Predictor, table: LatentTable) -> None:
+        super().__init__()
+        self.predictor, self.table = predictor, table
+        self.chunks = table.most_chunks(max(CHUNKS, predictor.config.history + 2))
+        self.starts = table.starts(self.chunks)
+
+    def forward(self) -> Losses:
+        rows = self.table.window(draw(self.starts, BATCH), self.chunks + 1)
+        latents, chunks = self.table.latents[rows], self.table.chunks(rows[:, :-1])
+        losses = {"rollout": F.mse_loss(self.predictor.rollout(latents[:, :1], chunks), latents[:, 1:])}
+        known = self.predictor.config.history
+        if 1 < known <= self.chunks:
+            losses["with_history"] = F.mse_loss(self.predictor.rollout(latents[:, :known], chunks), latents[:, known:])
+        return losses

@@ -1,0 +1,116 @@
+"""A frozen encoder's latents for many episodes, held on the device, where small heads train on them."""
+
+import math
+import time
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from plannable.data.corpus import Corpus
+from plannable.model.state import State
+from plannable.model.world_model import WorldModel
+from plannable.runtime.devices import autocast
+from plannable.runtime.errors import require
+from plannable.runtime.progress import Progress, silent
+
+ENCODED_BYTES = 6 << 20  # of input per call of the encoder
+
+
+@torch.no_grad()
+def encode_rows(
+    model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"], is_prepared: bool
+) -> Float[Tensor, "n latent"]:
+    latents = []
+    for block in np.array_split(rows, math.ceil(len(rows) / _rows_per_call(model, corpus))):
+        inputs = []
+        with autocast(model.device, None if model.config.encoder != "conv" else torch.float32):
+            for name, branch in model.encoder.named.items():
+                values = torch.from_numpy(corpus.observations[name].take(block))
+                inputs.append((values if is_prepared else branch.prepare(values)).to(model.device))
+            latents.append(model.encoder(*inputs))
+    return torch.cat(latents)
+
+
+def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
+    row_bytes = sum(column.parts[0][0].nbytes for column in corpus.observations.values())
+    return int(np.clip(ENCODED_BYTES * (8 if model.device.type == "cuda" else 1) // row_bytes, 16, 8192))
+
+
+class LatentTable:
+    """Rows are the frames of `corpus`, packed in the order of its episodes."""
+
+    def __init__(self, model: WorldModel, corpus: Corpus, latents: Float[Tensor, "rows latent"]) -> None:
+        def on_device(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(model.device)
+
+        self.corpus, self.latents, self.block, self.codec = corpus, latents, model.action_block, model.codec
+        self.history = model.config.predictor.history
+        rows, ends = corpus.rows(), corpus.lengths.cumsum()
+        self.actions = on_device(corpus.actions.take(rows))
+        self.states = on_device(corpus.state.take(rows)) if corpus.state is not None else None
+        self.first = on_device(np.repeat(ends - corpus.lengths, corpus.lengths))  # row of each row's episode
+        self.last = on_device(np.repeat(ends - 1, corpus.lengths))
+
+    @classmethod
+    def encode(
+        cls,
+        model: WorldModel,
+        corpus: Corpus,
+        is_prepared: bool,
+        seconds: float = math.inf,
+        progress: Progress = silent,
+    ) -> "LatentTable":
+        """Encode whole episodes in a random order, until they or the `seconds` run out."""
+        order = np.random.default_rng(0).permutation(len(corpus))
+        order = order[np.argsort(corpus.lengths[order] <= model.action_block, kind="stable")]  # short ones last
+        groups = min(len(order), math.ceil(corpus.lengths.sum() / _rows_per_call(model, corpus)))
+        deadline, latents, count = time.monotonic() + seconds, [], 0
+        for group in np.array_split(order, groups):
+            latents.append(encode_rows(model, corpus, corpus.select(group).rows(), is_prepared))
+            count += len(group)
+            progress("encode frames", count / len(order), f"{count} episodes")
+            if time.monotonic() > deadline:
+                progress("encode frames", 1.0, f"{count} of {len(order)} episodes, as time allows")
+                break
+        return cls(model, corpus.select(order[:count]), torch.cat(latents))
+
+    def __len__(self) -> int:
+        return len(self.latents)
+
+    def starts(self, chunks: int) -> Int[Tensor, "n"]:
+        """Every row that `chunks` more chunks follow in its episode."""
+        rows = torch.arange(len(self), device=self.last.device)
+        rows = rows[rows + chunks * self.block <= self.last]
+        require(len(rows), f"No episode lasts {chunks * self.block} steps. Bring longer episodes.")
+        return rows
+
+    def most_chunks(self, wanted: int) -> int:
+        return max(1, min(wanted, (int(self.corpus.lengths.max()) - 1) // self.block))
+
+    def window(self, starts: Int[Tensor, "*n"], frames: int) -> Int[Tensor, "*n frames"]:
+        return starts[..., None] + torch.arange(frames, device=starts.device) * self.block
+
+    def windows(self, frames: int, count: int) -> Int[Tensor, "count frames"]:
+        """A fixed random sample of windows, with no repeats."""
+        starts = self.starts(frames - 1)
+        order = torch.from_numpy(np.random.default_rng(0).permutation(len(starts))[:count])
+        return self.window(starts[order.to(starts.device)], frames)
+
+    def chunks(self, rows: Int[Tensor, "*n"]) -> Float[Tensor, "*n chunk"]:
+        """The normalised chunk of actions that leaves each row."""
+        steps = rows[..., None] + torch.arange(self.block, device=rows.device)
+        return self.codec.to_chunks(self.actions[steps])[..., 0, :]
+
+    def state(self, rows: Int[Tensor, "n frames"]) -> State:
+        return State(self.latents[rows], self.chunks(rows[:, :-1]))
+
+
+def draw(pool: Tensor, count: int) -> Tensor:
+    return pool[torch.randint(len(pool), (count,), device=pool.device)]
+
+
+def uniform_below(limits: Int[Tensor, "n"]) -> Int[Tensor, "n"]:
+    """A random integer from 0 to each limit, the limit excluded."""
+    return torch.randint_like(limits, 2**40) % limits

@@ -1,0 +1,74 @@
+"""The folder of an unfinished run, from which it can be resumed."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from plannable.model import checkpoint
+from plannable.runtime import ranks
+from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.files import check_free, read_json, staged_folder, write_json
+from plannable.training.loop import Trainer
+
+RUN, CHECKPOINT = "run.json", "checkpoint.safetensors"
+
+
+class Workspace:
+    def __init__(self, out: Path, run: dict[str, Any]) -> None:
+        """`run` identifies the settings and the data, which a resumed run has to share."""
+        self.out, self.run = out, run
+        self.folder = out.resolve().with_name(out.resolve().name + ".partial")
+
+    def is_finished(self) -> bool:
+        manifest = self.out / checkpoint.MANIFEST
+        return manifest.is_file() and read_json(manifest).get("record", {}).get("run") == self.run
+
+    @contextmanager
+    def opened(self, resume: bool, overwrite: bool) -> Iterator[None]:
+        if ranks.rank() == 0:
+            self._start(resume, overwrite)
+        ranks.wait()
+        self.folder.mkdir(parents=True, exist_ok=True)  # on a machine that shares no disk with the first
+        try:
+            yield
+        except PlannableError:
+            if not (self.folder / CHECKPOINT).exists():  # there is nothing to resume
+                shutil.rmtree(self.folder, ignore_errors=True)
+            raise
+
+    def one_rank_at_a_time(self) -> FileLock:
+        return FileLock(self.folder / "cache.lock")
+
+    def save(self, trainer: Trainer, curve: list[dict[str, Any]], seconds: float) -> None:
+        if ranks.rank() == 0:
+            checkpoint.write_tensors(self.folder / CHECKPOINT, trainer.state(), {"curve": curve, "seconds": seconds})
+
+    def restore(self, trainer: Trainer) -> tuple[list[dict[str, Any]], float]:
+        """Continue from the first rank's checkpoint, if any. Returns its held-out curve and the seconds spent."""
+        path = self.folder / CHECKPOINT
+        saved = ranks.shared(checkpoint.read_tensors(path) if ranks.rank() == 0 and path.exists() else None)
+        if saved is None:
+            return [], 0.0
+        trainer.restore(saved[0])
+        return saved[1]["curve"], saved[1]["seconds"]
+
+    def _start(self, resume: bool, overwrite: bool) -> None:
+        check_free(self.folder, RUN, overwrite=True)
+        if (self.folder / CHECKPOINT).exists():
+            if resume:
+                before = read_json(self.folder / RUN)
+                changed = [k for k, v in self.run["config"].items() if before["config"].get(k) != v]
+                was = ", ".join(f"--{k.replace('_', '-')} was {before['config'].get(k)}" for k in changed)
+                require(before["data"] == self.run["data"], f"The run in {self.folder} used other data.")
+                require(not changed, f"To resume {self.folder}, repeat its settings: {was}.")
+                return
+            require(
+                overwrite,
+                f"{self.folder} holds an unfinished run. Pass --resume to continue it, or --overwrite to start again.",
+            )
+        with staged_folder(self.folder) as staging:
+            write_json(staging / RUN, self.run)

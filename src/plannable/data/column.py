@@ -25,9 +25,7 @@ class Column:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def take(
-        self, rows: Int[np.ndarray, "*batch"], out: np.ndarray | None = None
-    ) -> Shaped[np.ndarray, "..."]:
+    def take(self, rows: Int[np.ndarray, "*batch"], out: np.ndarray | None = None) -> Shaped[np.ndarray, "..."]:
         """Copy `rows` into `out` or a new array, touching each byte once."""
         if out is None:
             out = np.empty((*rows.shape, *self.row_shape), self.dtype)

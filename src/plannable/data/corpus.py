@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ class Corpus:
 
     @classmethod
     def open(cls, data: Data) -> "Corpus":
-        items = data if isinstance(data, list | tuple) else [data]
+        items = [data] if isinstance(data, Dataset | str | PathLike) else data
         require(items, "Name at least one dataset.")
         datasets = [item if isinstance(item, Dataset) else Dataset(item) for item in items]
         first, spaces = datasets[0], []

@@ -31,6 +31,7 @@ def collect(
 ) -> Dataset:
     """Collect a dataset. `policy(count, rng)` makes the logging policy of each batch of episodes."""
     require_positive(episodes=episodes, steps=steps, image_size=image_size)
+    require(seed >= 0, f"--seed must not be negative, but is {seed}.")
     simulator = make_simulator(env)
     length, size = steps or simulator.episode_steps, image_size or simulator.training_size
     require(size <= MAX_IMAGE_SIZE, f"--image-size is {size}, but frames are stored at up to 224 px.")

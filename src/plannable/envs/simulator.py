@@ -59,8 +59,8 @@ class SimulatorEnv(gym.Env[np.ndarray, np.ndarray]):
         self._state = simulator.sample_states(1, self.np_random)
         self._goal: States | None = None
         example = self._observe()
-        limits = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
-        self.observation_space = gym.spaces.Box(*limits, example.shape, example.dtype.type)
+        low, high = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
+        self.observation_space = gym.spaces.Box(low, high, example.shape, example.dtype.type)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -90,7 +90,7 @@ def route_length(starts: Float[np.ndarray, "*n 2"], goals: Float[np.ndarray, "*n
     for _ in range(3):  # each mouth of the door is pulled taut against the other
         enter = crossing(WALL - WALL_REACH, left, leave)
         leave = crossing(WALL + WALL_REACH, right, enter)
-    return sum(np.linalg.norm(a - b, axis=-1) for a, b in ((left, enter), (enter, leave), (leave, right)))
+    return np.linalg.norm(np.diff([left, enter, leave, right], axis=0), axis=-1).sum(0)
 
 
 class TwoRoomEnv(SimulatorEnv):

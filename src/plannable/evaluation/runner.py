@@ -73,7 +73,8 @@ def tworoom_oracle(planner: Planner, block: int) -> Controller:
     """The same search, on the true simulator with the true route length: what a perfect model would reach."""
 
     def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
-        generator, queue = torch.Generator().manual_seed(0), []
+        generator = torch.Generator().manual_seed(0)
+        queue: list[Tensor] = []
 
         def dynamics(start: tuple[Tensor, ...], chunks: Tensor) -> Tensor:
             states, path = start[0].repeat_interleave(chunks.shape[1], 0).numpy(), []

@@ -36,4 +36,6 @@ def paired_difference(first: Bool[np.ndarray, "n"], second: Bool[np.ndarray, "n"
         return math.sqrt(max(x * x - 2 * phi * x * y + y * y, 0.0))
 
     gap = a.value - b.value
-    return Estimate(gap, gap - margin(a.value - a.low, b.high - b.value), gap + margin(a.high - a.value, b.value - b.low))
+    return Estimate(
+        gap, gap - margin(a.value - a.low, b.high - b.value), gap + margin(a.high - a.value, b.value - b.low)
+    )

@@ -46,7 +46,7 @@ def _same_side(starts: States, goals: States) -> np.ndarray:
 
 
 SUITES: dict[str, dict[str, tuple[Accept, ...]]] = {  # equal shares of each kind of goal
-    "tworoom": {"detour": (_detour,), "hard": (_detour, _far_in_one_room)},
+    "tworoom": {"detour": (_detour,), "hard": (_detour, _far_in_one_room)}
 }
 
 

@@ -77,7 +77,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads((file.metadata() or {}).get("notes", "{}"))
+            return {name: file.get_tensor(name) for name in names}, json.loads(
+                (file.metadata() or {}).get("notes", "{}")
+            )
     except (SafetensorError, FileNotFoundError) as error:
         raise PlannableError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
 

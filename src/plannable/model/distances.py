@@ -16,7 +16,7 @@ class DistanceHead(nn.Module):
     def __init__(self, latent: int, hidden: int = 256, unit: float = 1.0) -> None:
         super().__init__()
         self.spec = {"latent": latent, "hidden": hidden}
-        self.layers = mlp(4 * latent, hidden, hidden, 1)
+        self.hidden, self.out = mlp(4 * latent, hidden, hidden).append(nn.SiLU()), nn.Linear(hidden, 1)
         self.register_buffer("unit", torch.tensor(unit))  # the steps that an output of 1 stands for
 
     def forward(
@@ -24,8 +24,6 @@ class DistanceHead(nn.Module):
     ) -> Float[Tensor, "*batch"]:
         latents, goals = torch.broadcast_tensors(latents, goals)
         gap = latents - goals
-        hidden = self.layers[:-1](torch.cat([latents, goals, gap, gap.abs()], -1))
-        # In bfloat16 the output would round to whole steps, so the last layer stays in float32.
-        last = self.layers[-1]
-        assert isinstance(last, nn.Linear)
-        return F.softplus((hidden * last.weight[0]).sum(-1) + last.bias) * self.unit
+        hidden = self.hidden(torch.cat([latents, goals, gap, gap.abs()], -1))
+        with torch.autocast(hidden.device.type, enabled=False):  # bfloat16 would round to whole steps
+            return F.softplus(self.out(hidden.float())[..., 0]) * self.unit

@@ -20,7 +20,9 @@ Perturb = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a latent, an action chunk and the predicted next latent, the latent to carry on from."""
 
 
-def modulate(x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens) -> tuple[Tokens, Tokens]:
+def modulate(
+    x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens
+) -> tuple[Tokens, Tokens]:
     """Add the last sub-block's gated output to the stream, and return that and the next one's input."""
     if branch is not None and gate is not None:
         x = torch.addcmul(x, gate, branch)
@@ -105,12 +107,16 @@ class Predictor(nn.Module):
         known, actions = latents.shape[-2], actions.movedim(-2, 0)
         frames = list(latents.expand(*actions.shape[1:-1], -1, -1).unbind(-2))
         modulations = self.condition(actions)
+        singles = modulations.split(1)  # unlike slices, these share one gradient buffer
         cache, start = self._no_cache(), 0
         for end in range(known, len(actions) + 1):
             if end > self.config.history:
                 cache, start = self._no_cache(), end - self.config.history
-            window = torch.stack(frames[start:end]) if end - start > 1 else frames[start][None]
-            predicted = self._run(window, modulations[start:end], cache, last_only=True)[0]
+            if end - start == 1:
+                window = frames[start][None], singles[start]
+            else:
+                window = torch.stack(frames[start:end]), modulations[start:end]
+            predicted = self._run(*window, cache, last_only=True).squeeze(0)
             frames.append(perturb(frames[-1], actions[end - 1], predicted) if perturb else predicted)
             start = end
         return torch.stack(frames[known:], -2)
@@ -138,4 +144,4 @@ class Predictor(nn.Module):
             branch, gate = block.mlp(normed), parts.pop(0)
         assert branch is not None and gate is not None
         predicted = self.head(torch.addcmul(x, gate, branch)).to(frames.dtype)
-        return predicted if config.projector else frames[-len(x) :] + predicted
+        return predicted if config.projector else (frames if len(x) == len(frames) else frames[-1:]) + predicted

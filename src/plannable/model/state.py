@@ -20,7 +20,9 @@ class State:
     def batch(self) -> torch.Size:
         return self.latents.shape[:-2]
 
-    def after(self, chunk: Float[Tensor, "*batch chunk"], latent: Float[Tensor, "*batch latent"], history: int) -> "State":
+    def after(
+        self, chunk: Float[Tensor, "*batch chunk"], latent: Float[Tensor, "*batch latent"], history: int
+    ) -> "State":
         """One chunk later, keeping at most `history` frames."""
         dropped = max(0, self.latents.shape[-2] + 1 - history)
         return State(

@@ -1,2 +1,106 @@
-def tuned(model):
-    return model
+"""A copy of a model for inference alone. It runs the same code, with cheaper layers swapped in.
+
+Norms are folded into the neighbouring weights, weights are cast to bfloat16 where the hardware has
+it and packed for the CPU's kernels, and activations join their matrix product. For a large
+predictor, what lies between the products is compiled. The copy has no gradients.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plannable.model.distances import DistanceHead
+from plannable.model.encoders import ConvBranch, SensorBranch
+from plannable.model.predictor import Affine
+from plannable.model.world_model import WorldModel
+from plannable.runtime.compiling import compiled
+from plannable.runtime.devices import fast_dtype
+
+WORTH_COMPILING = 2_000_000  # parameters of the predictor
+
+
+class FastLinear(nn.Module):
+    """`activation(linear(x))` at a fixed precision."""
+
+    def __init__(self, linear: nn.Linear, activation: nn.Module | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.activation = activation
+        self.weight = linear.weight.detach().to(dtype)
+        self.bias = None if linear.bias is None else linear.bias.detach().to(dtype)
+        # oneDNN is twice as fast as MKL on AMD's processors, and packing spares it a copy per call.
+        x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        self.packed = self.weight.is_cpu and x86 and torch.backends.mkldnn.is_available()
+        if self.packed:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
+            kinds: dict[type, tuple[str, list[float], str]] = {
+                nn.GELU: ("gelu", [], "none"),
+                nn.SiLU: ("swish", [], ""),
+            }
+            self.fused = kinds.get(type(activation), ("none", [], ""))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
+        if self.packed:
+            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.weight, self.bias, *self.fused)
+        if x.is_cuda and x.dtype == torch.bfloat16 and isinstance(self.activation, nn.GELU) and self.bias is not None:
+            flat = torch._addmm_activation(self.bias, x.flatten(0, -2), self.weight.T, use_gelu=True)
+            return flat.unflatten(0, x.shape[:-1])
+        x = F.linear(x, self.weight, self.bias)
+        return self.activation(x) if self.activation else x
+
+
+def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = None) -> WorldModel:
+    dtype = dtype or fast_dtype(model.device)
+    # Heads are copied, to be sped up too. Everything else that `fit` made is shared.
+    shared = [model.record, *(part for part in model.fitted.values() if not isinstance(part, DistanceHead))]
+    fast = copy.deepcopy(model, {id(item): item for item in shared}).eval().requires_grad_(False)
+    large = sum(p.numel() for p in fast.predictor.parameters()) > WORTH_COMPILING
+    _speed_up(fast.predictor, dtype)
+    for part in fast.fitted.values():
+        if isinstance(part, DistanceHead):
+            _speed_up(part.hidden, dtype)
+    # Small encoders take next to no time, and float32 keeps their latents equal to those that `fit` saw.
+    if not all(isinstance(branch, ConvBranch | SensorBranch) for branch in fast.encoder.branches):
+        _speed_up(fast.encoder, dtype)
+    if compile and large:
+        predictor: Any = fast.predictor
+        predictor.modulate, predictor.attend = compiled(predictor.modulate), compiled(predictor.attend)
+    return fast
+
+
+def _speed_up(module: nn.Module, dtype: torch.dtype) -> None:
+    if isinstance(module, nn.Sequential):
+        layers = _folded([layer for layer in module if not isinstance(layer, nn.Dropout)])
+        del module[:]
+        while layers:
+            layer = layers.pop(0)
+            if type(layer) is nn.Linear:
+                fusable = layers and isinstance(layers[0], nn.GELU | nn.SiLU)
+                layer = FastLinear(layer, layers.pop(0) if fusable else None, dtype)
+            module.append(layer)
+    for name, child in module.named_children():
+        if type(child) is nn.Linear:
+            setattr(module, name, FastLinear(child, None, dtype))
+        else:
+            _speed_up(child, dtype)
+
+
+def _folded(layers: list[nn.Module]) -> list[nn.Module]:
+    """Absorb an `Affine` into the linear layer after it, and a BatchNorm into the one before it."""
+    kept: list[nn.Module] = []
+    fold_norm: Callable[..., nn.Module] = nn.utils.fuse_linear_bn_eval
+    for layer in layers:
+        before = kept[-1] if kept else None
+        if isinstance(before, Affine) and isinstance(layer, nn.Linear):
+            layer.bias = nn.Parameter(layer(before.bias), requires_grad=False)
+            layer.weight.mul_(before.weight)
+            kept[-1] = layer
+        elif isinstance(before, nn.Linear) and isinstance(layer, nn.BatchNorm1d):
+            kept[-1] = fold_norm(before, layer)
+        else:
+            kept.append(layer)
+    return kept

@@ -53,7 +53,13 @@ class Agent:
 
     @classmethod
     def load(
-        cls, path: StrPath, cost: str | Cost | None = None, planner: str | Planner | None = None, *, device: str = "auto", **options: object
+        cls,
+        path: StrPath,
+        cost: str | Cost | None = None,
+        planner: str | Planner | None = None,
+        *,
+        device: str = "auto",
+        **options: object,
     ) -> "Agent":
         return cls(load(path, device), cost, planner, **options)  # type: ignore[arg-type]
 
@@ -100,5 +106,13 @@ class Agent:
             *self.codec.bounds(),
             self.codec.block,
             discrete=bool(self.codec.space.choices),
+            rows=rows_at_once(self.model),
         )
         return (self.planner.plan(problem, self._generator, guess).actions,)
+
+
+def rows_at_once(model: WorldModel) -> int:
+    """Candidates per rollout: enough to fill a GPU, or few enough to stay in a CPU's cache."""
+    if model.device.type == "cuda":
+        return 16_384
+    return 320 if model.config.predictor.hidden > 512 else 1024

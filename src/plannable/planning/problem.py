@@ -1,7 +1,8 @@
 """What planners take and return. They see tensors and callables, and nothing of pixels or files."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -34,21 +35,27 @@ class Problem:
     def bounds(self) -> tuple[Float[Tensor, "chunk"], Float[Tensor, "chunk"]]:
         return self.low.repeat(self.block), self.high.repeat(self.block)
 
+    def groups(self, rows_each: int) -> Iterator[tuple[slice, "Problem"]]:
+        """The problems, as many at a time as fit in `rows`."""
+        size = max(1, self.rows // rows_each)
+        size = math.ceil(len(self.goal) / math.ceil(len(self.goal) / size))  # even sizes share their kernels
+        for first in range(0, len(self.goal), size):
+            some = slice(first, first + size)
+            yield some, replace(self, start=tuple(x[some] for x in self.start), goal=self.goal[some])
+
     def predict(self, candidates: Candidates) -> Latents:
-        problems, samples = candidates.shape[:2]
-        if problems * samples <= self.rows:
-            return self.dynamics(self.start, candidates)
-        group, pieces = max(1, self.rows // samples), -(-samples // self.rows)
-        return torch.cat(
-            [
-                torch.cat([self.dynamics(tuple(start), piece) for piece in some.chunk(pieces, 1)], 1)
-                for some, *start in zip(*(x.split(group) for x in (candidates, *self.start)), strict=True)
-            ]
-        )
+        pieces = candidates.chunk(math.ceil(candidates.shape[:2].numel() / self.rows), 1)
+        return concatenate([self.dynamics(self.start, piece) for piece in pieces], 1)
 
     def score(self, candidates: Candidates) -> Costs:
         """A candidate whose cost is not a number ranks last."""
-        return self.cost(self.predict(candidates), self.goal).nan_to_num(torch.inf, torch.inf)
+        groups = self.groups(candidates.shape[1])
+        costs = [self.cost(group.predict(candidates[some]), group.goal) for some, group in groups]
+        return concatenate(costs, 0).nan_to_num(torch.inf, torch.inf)
+
+
+def concatenate(parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 @dataclass(frozen=True)

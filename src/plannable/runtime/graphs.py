@@ -24,9 +24,7 @@ class _Capture:
     outputs: tuple[Tensor, ...]
 
 
-def graphed(
-    function: TensorFunction, device: torch.device, generator: torch.Generator | None = None
-) -> TensorFunction:
+def graphed(function: TensorFunction, device: torch.device, generator: torch.Generator | None = None) -> TensorFunction:
     """`function`, captured once per shape of its arguments. Name any `generator` that it draws from."""
     if device.type != "cuda":
         return function

@@ -56,7 +56,7 @@ class WindowBatches:
     """The raw actions and the frames of each step's windows. Each rank takes its share of one global batch."""
 
     def __init__(self, corpus: Corpus, windows: Windows, batch: int, seed: int, device: torch.device) -> None:
-        self._corpus, self._windows, self._batch, self._seed, self._device = corpus, windows, batch, seed, device
+        self._corpus, self._windows, self._batch, self._seed, self._device = (corpus, windows, batch, seed, device)
         self._share = slice(ranks.rank(), None, ranks.world_size())
         self._pool = ThreadPoolExecutor(10)
         self._ahead: dict[int, Future[list[Tensor]]] = {}

@@ -17,7 +17,7 @@ class FitConfig:
     """At most this many frames are encoded and fitted on."""
     seed: int = 0
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require_positive(steps=self.steps, minutes=self.minutes, frames=self.frames)
         require(self.seed >= 0, f"--seed must not be negative, but is {self.seed}.")
 
@@ -57,7 +57,7 @@ class TrainConfig:
     stop_gradient: bool = False
     """Stop the gradient at the prediction's target."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         names = ("steps", "minutes", "action_block", "latent", "history", "batch", "learning_rate")
         require_positive(**{"--" + name.replace("_", "-"): getattr(self, name) for name in names})
         for name in ("seed", "rollout", "shift", "sigreg", "straighten"):

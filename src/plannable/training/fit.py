@@ -47,6 +47,7 @@ def fit(
 ) -> WorldModel:
     """Fit the model at `path` to `data`, and replace what an earlier fit left there. Its weights stay."""
     config = config or FitConfig()
+    config.check()
     clock, model = Clock.start(config.minutes), checkpoint.load(path, device, fitted=False)
     with exclusive(Path(path)), torch.random.fork_rng([]):
         corpus = _matched(model, Corpus.open(data))
@@ -72,7 +73,13 @@ def fit(
 
 
 def encode_tables(
-    model: WorldModel, train: Corpus, held: Corpus, is_prepared: bool, config: FitConfig, clock: Clock, progress: Progress
+    model: WorldModel,
+    train: Corpus,
+    held: Corpus,
+    is_prepared: bool,
+    config: FitConfig,
+    clock: Clock,
+    progress: Progress,
 ) -> tuple[LatentTable, LatentTable]:
     seconds = min(clock.share(0.3), ENCODING_SECONDS)
     return (

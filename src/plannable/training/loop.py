@@ -114,7 +114,8 @@ class Trainer:
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        weights, moments = {}, {}
+        weights = {}
+        moments: dict[int, dict[str, Tensor]] = {}
         for key, value in state.items():
             match key.split("/"):
                 case ["objective", name]:

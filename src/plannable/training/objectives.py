@@ -26,9 +26,7 @@ class JointObjective(Objective):
     ) -> Losses:
         raise NotImplementedError
 
-    def forward(
-        self, actions: Float[Tensor, "n steps action"], *prepared: Shaped[Tensor, "n frames ..."]
-    ) -> Losses:
+    def forward(self, actions: Float[Tensor, "n steps action"], *prepared: Shaped[Tensor, "n frames ..."]) -> Losses:
         predictor, chunks = self.model.predictor, self.model.codec.to_chunks(actions)
         inputs = [x.flatten(0, 1) for x in prepared]
         if self.recipe.shift:

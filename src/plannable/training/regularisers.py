@@ -14,9 +14,7 @@ def random_directions(latent: int, count: int, device: torch.device) -> Float[Te
     return from_first_rank(F.normalize(torch.randn(latent, count, device=device), dim=0))
 
 
-def sigreg(
-    latents: Float[Tensor, "n frames latent"], directions: Float[Tensor, "latent count"]
-) -> Float[Tensor, ""]:
+def sigreg(latents: Float[Tensor, "n frames latent"], directions: Float[Tensor, "latent count"]) -> Float[Tensor, ""]:
     """The Epps–Pulley distance from N(0, 1) of each frame's projections, averaged over them."""
     t = torch.linspace(0, REACH, KNOTS, device=latents.device)[1:]  # at t = 0 the distance is zero
     gaussian = torch.exp(-t.square() / 2)

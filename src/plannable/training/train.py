@@ -53,6 +53,7 @@ def train(
 ) -> WorldModel:
     """Train on `data` and save to `out`. Under `torchrun` the ranks share each batch, and the first one saves."""
     config, out = config or TrainConfig(), Path(out)
+    config.check()
     clock, corpus = Clock.start(config.minutes), Corpus.open(data)
     run = {"config": asdict(config), "data": fingerprint(corpus.keys)}
     with ranks.joined(device) as chosen, torch.random.fork_rng([]), ExitStack() as stack:

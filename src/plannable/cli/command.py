@@ -1,0 +1,52 @@
+"""What every command shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import tyro
+
+from plannable.runtime.progress import Progress
+
+Output = dict[str, Any]
+Overwrite = Annotated[bool, tyro.conf.arg(help="Replace existing output.")]
+Device = Annotated[str, tyro.conf.arg(help="auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    json: bool = False
+    """Print one JSON object on stdout."""
+
+    def run(self, progress: Progress) -> Output:
+        raise NotImplementedError
+
+    def summarise(self, output: Output) -> str:
+        return outline(output)
+
+
+def outline(content: Mapping[str, Any], indent: str = "") -> str:
+    lines = []
+    for key, value in content.items():
+        label = f"{indent}{key.replace('_', ' ')}:"
+        nested = isinstance(value, Mapping) and value
+        lines.append(f"{label}\n{outline(value, indent + '  ')}" if nested else f"{label} {brief(value)}")
+    return "\n".join(lines)
+
+
+def brief(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(brief, value)) or "none"
+    return f"{value:.3g}" if isinstance(value, float) else "none" if value is None else str(value)
+
+
+def held_out_summary(errors: Mapping[str, Any]) -> str:
+    lines = [
+        f"On {errors['episodes']} held-out episodes, after {errors['chunks']} chunks:",
+        f'  error {errors["error"]:.3f} of "nothing changes"; {errors["shuffled_error"]:.3f} with shuffled actions',
+        f"  straightness {brief(errors['straightness'])}, effective rank {errors['effective_rank']:.1f}",
+    ]
+    if "probe_r2" in errors:
+        lines.append(f"  linear probe R² by state dimension: {brief(errors['probe_r2'])}")
+        lines.append(f"  the same, from predicted latents: {brief(errors['predicted_state_r2'])}")
+    return "\n".join(lines)

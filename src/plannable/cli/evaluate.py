@@ -1,0 +1,60 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from plannable.cli.command import Command, Device, Output, Overwrite
+from plannable.runtime.errors import require
+from plannable.runtime.progress import Progress
+
+
+@dataclass(frozen=True)
+class Evaluate(Command):
+    """Measure how often the agent reaches a suite's goals."""
+
+    model: Positional[Path]
+    env: str
+    """tworoom."""
+    suite: str
+    """detour or hard."""
+    cost: str | None = None
+    """reach, latent, trm, hybrid, trm_shuffled, trm_short or oracle. By default the model's best."""
+    planner: str | None = None
+    """cem."""
+    goals: int = 100
+    seed: int = 0
+    """Picks the goals."""
+    out: Path | None = None
+    """Save the result and its suite to this JSON file."""
+    overwrite: Overwrite = False
+    device: Device = "auto"
+
+    def run(self, progress: Progress) -> Output:
+        from plannable.evaluation.evaluate import evaluate
+        from plannable.runtime.files import write_json
+
+        taken = self.out is not None and self.out.exists() and not self.overwrite
+        require(not taken, f"{self.out} already exists. Pass --overwrite to replace it.")
+        output = evaluate(
+            self.model,
+            self.env,
+            self.suite,
+            cost=self.cost,
+            planner=self.planner,
+            goals=self.goals,
+            seed=self.seed,
+            device=self.device,
+            progress=progress,
+        ).to_json()
+        if self.out:
+            write_json(self.out, output)
+        return output
+
+    def summarise(self, output: Output) -> str:
+        from plannable.evaluation.statistics import Estimate
+
+        lines = [f"Success on {output['goals']} goals of {self.suite} (seed {self.seed}), with 95% intervals:"]
+        for name, row in {output["cost"]: output, **output["baselines"]}.items():
+            gain = f", paired gain {Estimate(**row['paired_gain'])}" if "paired_gain" in row else ""
+            lines.append(f"  {name:12} {Estimate(row['success_rate'], *row['interval'])}{gain}")
+        return "\n".join(lines)

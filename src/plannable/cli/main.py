@@ -1,0 +1,59 @@
+"""The `plannable` command. Each subcommand's file imports the library only when it runs."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from plannable.cli.collect import Collect
+from plannable.cli.command import Command
+from plannable.cli.demo import Demo
+from plannable.cli.evaluate import Evaluate
+from plannable.cli.fit import Fit
+from plannable.cli.importing import Import
+from plannable.cli.inspecting import Inspect
+from plannable.cli.train import Train
+from plannable.runtime.errors import PlannableError
+
+COMMANDS: dict[str, Any] = {
+    "demo": Demo,
+    "collect": Collect,
+    "import": Import,
+    "inspect": Inspect,
+    "train": Train,
+    "fit": Fit,
+    "eval": Evaluate,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    as_json = "--json" in (arguments or sys.argv)
+    try:
+        command: Command = tyro.extras.subcommand_cli_from_dict(
+            COMMANDS,
+            prog="plannable",
+            description="World models that you can plan with.",
+            args=arguments,
+            config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
+        )
+        from plannable.cli.progress import progress_display
+
+        with progress_display() as progress:
+            result = command.run(progress)
+    except (PlannableError, OSError, MemoryError) as error:
+        _fail(as_json, str(error) or "Out of memory. Lower --batch or --image-size.", 1)
+    except KeyboardInterrupt:
+        _fail(as_json, "Interrupted. Finished output is intact, and `train --resume` continues a run.", 130)
+    else:
+        if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks
+            print(json.dumps(result) if command.json else command.summarise(result))
+
+
+def _fail(as_json: bool, message: str, status: int) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message}))
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""The whole job, from nothing to a report, for each built-in environment."""

@@ -1,0 +1,30 @@
+"""`torch.compile`, for machines that may have no compiler."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+MAX_SHAPES = 64  # compiled variants of one function; further shapes run uncompiled
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled on first use for each shape. If that fails, it runs as it is from then on."""
+    from torch._dynamo import config, exc
+
+    config.recompile_limit = max(config.recompile_limit, MAX_SHAPES)
+    current = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*arguments)
+        except (exc.BackendCompilerFailed, exc.ShortenTraceback) as error:
+            logging.getLogger(__name__).info("Running %s uncompiled: %s", function.__name__, error)
+            current = function
+            return function(*arguments)
+
+    return call

@@ -1,0 +1,70 @@
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+
+from plannable import ColumnChoice, PlannableError, import_dataset, open_dataset
+
+
+def write_zarr(path, ends=(4, 10), **changes):
+    steps = np.arange(10, dtype=np.float32)
+    columns = {
+        "img": np.broadcast_to(20 * steps[:, None, None, None], (10, 12, 16, 3)),
+        "state": np.stack([steps, -steps, steps], 1),
+        "action": np.stack([steps + 1, -steps - 1], 1),  # the absolute target that the next state reaches
+        "n_contacts": steps[:, None],
+    } | changes
+    root = zarr.open_group(path, mode="w", zarr_format=2)
+    for name, values in {**{f"data/{k}": v for k, v in columns.items()}, "meta/episode_ends": np.array(ends)}.items():
+        root.create_array(name, data=np.array(values), chunks=(4, *values.shape[1:]))
+    return path
+
+
+@pytest.mark.parametrize("packing", ["folder", "zip", "zipped folder"])
+def test_values_and_alignment_survive(tmp_path, cli, packing):
+    source = write_zarr(tmp_path / "log.zarr")
+    if packing != "folder":
+        where = (source, ".") if packing == "zip" else (tmp_path, "log.zarr")
+        source = shutil.make_archive(tmp_path / "log", "zip", *where)
+    assert cli("inspect", source)["episodes"] == 2
+    assert cli("import", source, "--out", tmp_path / "data")["origin"]["unused_columns"] == ["n_contacts"]
+    episode = open_dataset(tmp_path / "data")[1]
+    assert list(episode.observations) == ["pixels"]
+    np.testing.assert_array_equal(episode.observations["pixels"][:, 0, 0, 0], 20 * np.arange(4, 10))
+    np.testing.assert_array_equal(episode.actions, episode.state[1:, :2])
+
+
+def test_relative_actions(tmp_path):
+    data = import_dataset(write_zarr(tmp_path / "log.zarr"), tmp_path / "data", ColumnChoice(relative_to="state"))
+    np.testing.assert_array_equal(data[1].actions, [[1, -1]] * 5)
+
+
+def test_unit_range_channels_first_and_large_frames(tmp_path):
+    source = write_zarr(tmp_path / "log.zarr", img=np.full((10, 3, 240, 448), 0.2, np.float32))
+    frames = import_dataset(source, tmp_path / "data")[0].observations["pixels"]
+    assert frames.shape == (4, 120, 224, 3)
+    assert (frames == 51).all()
+
+
+def test_faults_are_named(tmp_path):
+    def refused(source, cause, **choice):
+        with pytest.raises(PlannableError, match=cause):
+            import_dataset(source, tmp_path / "data", ColumnChoice(**choice))
+        assert not (tmp_path / "data").exists()
+
+    refused(write_zarr(tmp_path / "a", ends=(4, 12)), "has 10 rows")
+    refused(write_zarr(tmp_path / "b", action=np.full((10, 2), np.nan)), "'actions' is NaN")
+    refused(write_zarr(tmp_path / "c"), "no column 'wrist'", observe=("wrist",))
+    refused(tmp_path, "no format")
+    (tmp_path / "c/data/img/1.0.0.0").write_bytes(b"truncated")
+    refused(tmp_path / "c", "data/img is damaged in episode 1")
+    (tmp_path / "c/data/img/1.0.0.0").unlink()
+    refused(tmp_path / "c", "lacks 1 of its 3 chunk files")
+
+
+def test_human_pusht(shared, tmp_path):
+    data = import_dataset(shared / "pusht_human.zarr", tmp_path / "data", episodes=range(1, 3))
+    source = zarr.open_group(shared / "pusht_human.zarr", mode="r")
+    np.testing.assert_array_equal(data[0].observations["pixels"], source["data/img"][161:279])
+    np.testing.assert_array_equal(data[0].actions, source["data/action"][161:278])

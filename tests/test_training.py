@@ -1,0 +1,116 @@
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import quad
+
+import plannable
+from plannable import Episode, FitConfig, PlannableError, TrainConfig
+from plannable.data.corpus import Corpus
+from plannable.training.objectives import OBJECTIVES, random_shift
+from plannable.training.regularisers import random_directions, sigreg
+from plannable.training.train import build_model
+
+QUICK = TrainConfig(steps=4, batch=8)
+
+
+def test_sigreg_equals_its_integral():
+    x = np.array([-1.0, 0.2, 0.5, 2.0])
+    wanted = 4 * quad(lambda t: abs(np.exp(1j * t * x).mean() - np.exp(-t * t / 2)) ** 2 * np.exp(-t * t / 2), -3, 3)[0]
+    assert sigreg(torch.tensor(x).float().view(4, 1, 1), torch.ones(1, 1)).item() == pytest.approx(wanted, rel=1e-3)
+
+
+def test_sigreg_tells_gaussian_from_collapsed():
+    torch.manual_seed(0)
+    directions, latents = random_directions(16, 256, torch.device("cpu")), torch.randn(512, 4, 16)
+    expected = (2 * np.pi) ** 0.5 * (1 - 3**-0.5)  # the integral of (1 - φ²) φ
+    assert sigreg(latents, directions).item() == pytest.approx(expected, rel=0.15)
+    assert sigreg(0.01 * latents, directions) > 100
+
+
+def test_shifts_move_each_image_within_reach():
+    torch.manual_seed(0)
+    images = torch.zeros(400, 9, 9, 3, dtype=torch.uint8)
+    images[:, 4, 4, 1] = 255
+    index, y, x, channel = random_shift(images, 2).nonzero().T
+    assert index.tolist() == list(range(400))
+    assert set(channel.tolist()) == {1}
+    assert set(zip(y.tolist(), x.tolist(), strict=True)) == {(i, j) for i in range(2, 7) for j in range(2, 7)}
+
+
+def test_stop_gradient_changes_gradients_but_not_the_loss(tiny_data):
+    results = []
+    for config in (QUICK, replace(QUICK, stop_gradient=True)):
+        model = build_model(Corpus.open(tiny_data), config, config.recipe())
+        frames = torch.tensor(tiny_data[0].observations["pixels"][:32]).unflatten(0, (8, 4))
+        loss = OBJECTIVES["lewm"](model, config, config.recipe())(torch.zeros(8, 15, 2), frames)["prediction"]
+        results.append((loss, torch.autograd.grad(loss, model.encoder.projector[0].weight)[0]))
+    assert results[0][0] == results[1][0]
+    assert not torch.allclose(results[0][1], results[1][1])
+
+
+def test_training_learns_and_keeps_a_record(room_model, room_data):
+    record = plannable.load(room_model).record
+    assert record["curve"][0]["step"] == 0
+    assert (
+        record["held_out"]["error"] < 0.1 < 0.8 < min(record["curve"][0]["error"], record["held_out"]["shuffled_error"])
+    )
+    assert min(record["held_out"]["probe_r2"]) > 0.95
+    assert len(set(room_data.keys) - set(record["train_keys"])) == record["held_out"]["episodes"] == 30
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tiny_data, tmp_path):
+    config, out = TrainConfig(steps=120, batch=8), tmp_path / "killed"
+    command = ["train", tiny_data.path, "--out", out, "--steps", "120", "--batch", "8", "--device", "cpu"]
+    process = subprocess.Popen([sys.executable, "-m", "plannable", *command])
+    while not (tmp_path / "killed.partial" / "checkpoint.safetensors").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.kill()
+    process.wait()
+    with pytest.raises(PlannableError, match="does not exist"):
+        plannable.load(out)
+    with pytest.raises(PlannableError, match="--resume"):
+        plannable.train(tiny_data, out, config)
+    with pytest.raises(PlannableError, match="--steps was 120"):
+        plannable.train(tiny_data, out, replace(config, steps=50), resume=True)
+    seen = []
+    plannable.train(tiny_data, out, config, resume=True, device="cpu", progress=lambda *a: seen.append(a))
+    assert 2 <= sum(task == "train" for task, *_ in seen) < 6
+    whole = plannable.train(tiny_data, tmp_path / "whole", config, device="cpu")
+    torch.testing.assert_close(plannable.load(out, "cpu").state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["killed", "whole"]
+
+
+def test_collapse_and_divergence_fail_loudly(tiny_data, tmp_path, rng):
+    still = [Episode({"pixels": np.zeros((30, 16, 16, 3), np.uint8)}, rng.normal(size=(29, 2))) for _ in range(4)]
+    with pytest.raises(PlannableError, match="collapsed"):
+        plannable.train(plannable.write_dataset(still, tmp_path / "still"), tmp_path / "model", QUICK)
+    with pytest.raises(PlannableError, match="diverged"):
+        plannable.train(tiny_data, tmp_path / "model", replace(QUICK, learning_rate=1e4))
+    assert [path.name for path in tmp_path.iterdir()] == ["still"]
+
+
+def test_a_time_budget_ends_the_run(tiny_data, tmp_path):
+    model = plannable.train(tiny_data, tmp_path / "model", TrainConfig(minutes=0.03, batch=8, history=2))
+    assert model.record["curve"][-1]["done"] == 1
+    assert "reach" in plannable.load(tmp_path / "model").fitted
+
+
+def test_fit_keeps_the_weights_and_holds_out_unseen_episodes(room_model, room_data, tmp_path):
+    folder = shutil.copytree(room_model, tmp_path / "model")
+    (folder / "fitted.safetensors").unlink()
+    with pytest.raises(PlannableError, match="plannable fit"):
+        plannable.Agent.load(folder, cost="trm")
+    plannable.fit(folder, room_data, FitConfig(steps=3))
+    assert (folder / "weights.safetensors").read_bytes() == (room_model / "weights.safetensors").read_bytes()
+    assert plannable.Agent.load(folder).cost_name == "reach"
+    seen = set(plannable.load(folder).record["train_keys"])
+    only_seen = plannable.write_dataset((e for e in room_data if e.key() in seen), tmp_path / "seen")
+    with pytest.raises(PlannableError, match="trained on every one"):
+        plannable.fit(folder, only_seen)

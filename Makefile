@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test
+.PHONY: demo test bench
 
 demo: $(VENV)/installed
 	$(BIN)/plannable demo tworoom --out runs/demo --overwrite
@@ -18,4 +18,15 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[dev,pretrained]"
+	touch $@
+
+# The peer needs torchvision, so both sides run in an environment of their own.
+BENCH_VENV ?= .venv-bench
+
+bench: $(BENCH_VENV)/installed
+	$(BENCH_VENV)/bin/python -m benchmarks $(ONLY)
+
+$(BENCH_VENV)/installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install -q -r benchmarks/requirements.txt -e .
 	touch $@

@@ -20,7 +20,7 @@ class Evaluate(Command):
     cost: str | None = None
     """reach, latent, trm, hybrid, trm_shuffled, trm_short or oracle. By default the model's best."""
     planner: str | None = None
-    """cem."""
+    """cem, icem, mppi, gradient or gauss_newton."""
     goals: int = 100
     seed: int = 0
     """Picks the goals."""

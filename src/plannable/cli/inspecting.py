@@ -20,8 +20,10 @@ class Inspect(Command):
             return store.open_dataset(self.path).describe()
 
         from plannable.data.importing import describe_source
-        from plannable.model import checkpoint
+        from plannable.model import checkpoint, lewm
 
         if (self.path / checkpoint.MANIFEST).exists():
             return checkpoint.load(self.path, "cpu").describe()
+        if self.path.exists() and lewm.recognises(self.path):
+            return {**lewm.read_lewm(self.path).describe(), "kind": "LeWM checkpoint"}
         return describe_source(self.path)

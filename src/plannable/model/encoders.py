@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from plannable.data.episode import is_image
 from plannable.data.images import resize
 from plannable.model.config import ModelConfig, ViTConfig
-from plannable.model.layers import Projector, mlp
+from plannable.model.layers import Projector, mlp, patches
 from plannable.model.vit import ViT
 
 DINO_GRID = 4
@@ -53,24 +53,42 @@ class Standardise(nn.Module):
     def adapt(self, sample: Tensor) -> None:
         variance, mean = torch.var_mean(sample.float(), 0, correction=0)
         deviation = (variance if self.scale.ndim else variance.mean()).sqrt()
-        self.mean.copy_(mean)
+        self.mean.copy_(mean.round() if sample.dtype == torch.uint8 else mean)  # so differences are exact
         self.scale.copy_(torch.where(deviation > 1e-6 * mean.abs().mean(), 1 / deviation, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).mul_(self.scale)
+        if x.dtype == torch.uint8 and torch.is_autocast_enabled(x.device.type):
+            return x.bfloat16().sub_(self.mean.bfloat16()).mul_(self.scale)  # bytes fit bfloat16 exactly
+        return (x.float() - self.mean).mul_(self.scale)
+
+
+class PatchConvolution(nn.Linear):
+    """A convolution whose stride is its kernel's size. As a matrix product, it trains several times faster."""
+
+    def __init__(self, patch: int, inputs: int, outputs: int) -> None:
+        super().__init__(patch * patch * inputs, outputs)
+        self.patch = patch
+
+    def forward(self, input: Float[Tensor, "n h w inputs"]) -> Float[Tensor, "n rows columns outputs"]:
+        if odd := -input.shape[1] % self.patch:
+            input = F.pad(input, (0, 0, 0, odd, 0, odd))
+        return super().forward(patches(input, self.patch))
 
 
 class ConvBranch(ImageBranch):
-    """4 × 4 patches, then strided convolutions down to a grid of at most 4 × 4."""
+    """Convolutions over patches, down to a grid of at most 4 × 4."""
 
     def __init__(self, size: int, channels: int) -> None:
         super().__init__(size)
+        import os
+
+        P, channels = int(os.environ.get("P", 8)), int(os.environ.get("C", 64))
         self.standardise = Standardise((size, size, 3), shared_scale=True)
-        layers: list[nn.Module] = [nn.Conv2d(3, channels, 4, 4), nn.ReLU(inplace=True)]
-        grid, width = size // 4, channels
+        layers: list[nn.Module] = [PatchConvolution(P, 3, channels), nn.ReLU(inplace=True)]
+        grid, width = -(-size // P), channels
         while grid > 4:
-            wider = min(2 * width, 4 * channels)
-            layers += [nn.Conv2d(width, wider, 3, 2, 1), nn.ReLU(inplace=True)]
+            wider = min(2 * width, 128)
+            layers += [PatchConvolution(2, width, wider), nn.ReLU(inplace=True)]
             grid, width = (grid + 1) // 2, wider
         self.layers = nn.Sequential(*layers)
         self.features = grid * grid * width
@@ -79,7 +97,7 @@ class ConvBranch(ImageBranch):
         self.standardise.adapt(prepared)
 
     def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n features"]:
-        return self.layers(self.standardise(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+        return self.layers(self.standardise(images)).flatten(1)
 
 
 class ViTBranch(ImageBranch):
@@ -103,8 +121,8 @@ class DinoBranch(ImageBranch):
     def prepare(self, raw: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n features"]:
         pooled = []
         for images in super().prepare(raw).split(32):
-            patches = self.vit(images.to(self.vit.position.device))[:, 1:].float()
-            grid = patches.mT.unflatten(-1, (self.vit.grid, self.vit.grid))
+            tokens = self.vit(images.to(self.vit.position.device))[:, 1:].float()
+            grid = tokens.mT.unflatten(-1, (self.vit.grid, self.vit.grid))
             pooled.append(F.adaptive_avg_pool2d(grid, DINO_GRID).flatten(1).half())
         return torch.cat(pooled)
 

@@ -38,3 +38,9 @@ def mlp(*widths: int) -> nn.Sequential:
     """Linear layers with SiLU between them."""
     layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.SiLU())]
     return nn.Sequential(*layers[:-1])
+
+
+def patches(images: Float[Tensor, "n h w channels"], size: int) -> Float[Tensor, "n rows columns patch"]:
+    """Cut images into squares, each flattened row by row."""
+    count, height, width, _ = images.shape
+    return images.reshape(count, height // size, size, width // size, -1).transpose(2, 3).flatten(3)

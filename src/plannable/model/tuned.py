@@ -17,6 +17,7 @@ from plannable.model.distances import DistanceHead
 from plannable.model.encoders import ConvBranch, SensorBranch
 from plannable.model.predictor import Affine
 from plannable.model.world_model import WorldModel
+from plannable.runtime.allocator import keep_freed_memory
 from plannable.runtime.compiling import compiled
 from plannable.runtime.devices import fast_dtype
 
@@ -54,6 +55,7 @@ class FastLinear(nn.Module):
 
 
 def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = None) -> WorldModel:
+    keep_freed_memory()
     dtype = dtype or fast_dtype(model.device)
     # Heads are copied, to be sped up too. Everything else that `fit` made is shared.
     shared = [model.record, *(part for part in model.fitted.values() if not isinstance(part, DistanceHead))]

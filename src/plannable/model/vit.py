@@ -6,6 +6,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
 from plannable.model.config import ViTConfig
+from plannable.model.layers import patches
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -42,11 +43,9 @@ class PatchEmbedding(nn.Linear):
         self.register_buffer("std", 255 * torch.tensor(IMAGENET_STD), persistent=False)
 
     def forward(self, input: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n patches width"]:
-        grid = input.shape[1] // self.patch
-        pixels = ((input - self.mean) / self.std).reshape(-1, grid, self.patch, grid, self.patch * 3)
-        patches = pixels.transpose(2, 3).reshape(len(input), grid * grid, -1)
+        pixels = patches((input - self.mean) / self.std, self.patch).flatten(1, 2)
         pad = (0, -self.in_features % 8)  # tensor cores want a multiple of 8
-        return F.linear(F.pad(patches, pad), F.pad(self.weight, pad), self.bias)
+        return F.linear(F.pad(pixels, pad), F.pad(self.weight, pad), self.bias)
 
 
 class ViT(nn.Module):
@@ -68,8 +67,7 @@ class ViT(nn.Module):
         self, images: UInt8[Tensor, "n size size 3"], class_only: bool = False
     ) -> Float[Tensor, "n tokens width"]:
         """With `class_only`, the last block computes the class token alone."""
-        patches = self.embed(images)
-        x = torch.cat([self.class_token.expand(len(images), -1, -1), patches], 1) + self.position
+        x = torch.cat([self.class_token.expand(len(images), -1, -1), self.embed(images)], 1) + self.position
         for block in self.blocks:
             x = block(x, class_only and block is self.blocks[-1])
         return self.norm(x)

@@ -1,5 +1,7 @@
 """The agent: observations in, one raw action out per step, replanning after every chunk."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -30,19 +32,24 @@ class Agent:
         *,
         warm_start: bool = True,
         fast: bool = True,
+        compile: bool = True,
         seed: int = 0,
     ) -> None:
-        """`warm_start` begins each search from the rest of the last plan. `fast=False` keeps to float32."""
+        """`warm_start` begins each search from the rest of the last plan.
+
+        `fast=False` keeps to the plain float32 model, and `compile=False` to the fast one without a compiler.
+        """
         self.model, self.codec = model, model.codec
         self.planner, self.warm_start, self._seed = make_planner(planner), warm_start, seed
-        self._fast = tuned(model) if fast else model
+        sampling = isinstance(self.planner, SamplingPlanner)  # other planners may need gradients
+        self._fast = tuned(model, compile) if fast and sampling else model
         cost = cost or default_cost(model)
         self.cost_name = cost if isinstance(cost, str) else "custom"
         self.cost = make_cost(cost, self._fast) if isinstance(cost, str) else cost
         self._generator = torch.Generator(model.device).manual_seed(seed)
         self._encode = graphed(lambda *inputs: (self._fast.encoder(*inputs),), model.device)
         # A user's callables may wait for the device, which a CUDA graph cannot hold.
-        capturable = isinstance(cost, str) and isinstance(self.planner, SamplingPlanner)
+        capturable = isinstance(cost, str) and sampling
         self._search = graphed(self._plan, model.device, self._generator) if capturable else self._plan
         self._goal: Tensor | None = None
         self._state: State | None = None
@@ -59,9 +66,9 @@ class Agent:
         planner: str | Planner | None = None,
         *,
         device: str = "auto",
-        **options: object,
+        **options: Any,
     ) -> "Agent":
-        return cls(load(path, device), cost, planner, **options)  # type: ignore[arg-type]
+        return cls(load(path, device), cost, planner, **options)
 
     @torch.no_grad()
     def reset(self, goal: Observation) -> None:

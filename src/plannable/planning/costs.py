@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from plannable.runtime.errors import require
 
 Cost = Callable[[Latents, Float[Tensor, "problems latent"]], Costs]
 Distance = Callable[[Float[Tensor, "*batch latent"], Float[Tensor, "*batch latent"]], Float[Tensor, "*batch"]]
+Residuals = Float[Tensor, "problems samples residuals"]  # whose squares sum to a multiple of the cost
 
 COSTS = ("latent", "trm", "hybrid", "reach", "trm_shuffled", "trm_short")
 
@@ -29,6 +31,11 @@ class Terminal:
     def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
         return self.distance(latents[:, :, -1], goal[:, None])
 
+    def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
+        if self.distance is squared_distance:
+            return latents[:, :, -1] - goal[:, None]
+        return self(latents, goal).sqrt()[..., None]
+
 
 @dataclass(frozen=True)
 class AlongPlan:
@@ -38,6 +45,9 @@ class AlongPlan:
 
     def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
         return self.distance(latents, goal[:, None, None]).mean(-1)
+
+    def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
+        return self.distance(latents, goal[:, None, None]).sqrt()
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,11 @@ class Hybrid:
 
     def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
         return _z_score(self.first(latents, goal)) + self.weight * _z_score(self.second(latents, goal))
+
+    def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
+        """Each cost relative to its present value, since one plan has no z-score."""
+        first, second = (cost(latents, goal).sqrt() for cost in (self.first, self.second))
+        return torch.stack([first / first.detach(), self.weight**0.5 * second / second.detach()], -1)
 
 
 def _z_score(costs: Costs) -> Costs:

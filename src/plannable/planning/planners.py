@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 
+from plannable.planning.gradients import GaussNewton, GradientDescent
 from plannable.planning.problem import Planner
-from plannable.planning.sampling import CEM
+from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
 
-PLANNERS: dict[str, Callable[..., Planner]] = {"cem": CEM}
+PLANNERS: dict[str, Callable[..., Planner]] = {
+    "cem": CEM,
+    "icem": ICEM,
+    "mppi": MPPI,
+    "gradient": GradientDescent,
+    "gauss_newton": GaussNewton,
+}
 
 
 def make_planner(planner: str | Planner | None) -> Planner:
@@ -14,5 +21,6 @@ def make_planner(planner: str | Planner | None) -> Planner:
         return CEM()
     if not isinstance(planner, str):
         return planner
-    require(planner.lower() in PLANNERS, f"There is no planner '{planner}'. Choose from {', '.join(PLANNERS)}.")
-    return PLANNERS[planner.lower()]()
+    name = planner.lower().replace("-", "_")
+    require(name in PLANNERS, f"There is no planner '{planner}'. Choose from {', '.join(PLANNERS)}.")
+    return PLANNERS[name]()

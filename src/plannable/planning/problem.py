@@ -35,6 +35,9 @@ class Problem:
     def bounds(self) -> tuple[Float[Tensor, "chunk"], Float[Tensor, "chunk"]]:
         return self.low.repeat(self.block), self.high.repeat(self.block)
 
+    def first_guess(self, horizon: int, guess: Tensor | None) -> Float[Tensor, "problems horizon chunk"]:
+        return self.goal.new_zeros(len(self.goal), horizon, self.block * len(self.low)) if guess is None else guess
+
     def groups(self, rows_each: int) -> Iterator[tuple[slice, "Problem"]]:
         """The problems, as many at a time as fit in `rows`."""
         size = max(1, self.rows // rows_each)
@@ -52,6 +55,11 @@ class Problem:
         groups = self.groups(candidates.shape[1])
         costs = [self.cost(group.predict(candidates[some]), group.goal) for some, group in groups]
         return concatenate(costs, 0).nan_to_num(torch.inf, torch.inf)
+
+
+def one_hot_of(scores: Float[Tensor, "*batch block choices"]) -> Float[Tensor, "*batch chunk"]:
+    """The chunk that takes each step's highest-scoring choice."""
+    return torch.zeros_like(scores).scatter_(-1, scores.argmax(-1, keepdim=True), 1).flatten(-2)
 
 
 def concatenate(parts: list[Tensor], axis: int) -> Tensor:

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.planning.problem import Candidates, Costs, Plan, Problem, check_settings
+from plannable.planning.problem import Candidates, Costs, Plan, Problem, check_settings, one_hot_of
 from plannable.runtime.errors import require
 
 
@@ -20,7 +19,6 @@ class SamplingPlanner:
     spread: float = 1.0  # the first deviation, in normalised action units
     hold: float = 0.8  # the share of the noise that a chunk's actions have in common
 
-    # Not fields of CEM: what iCEM sets.
     @property
     def kept(self) -> int:
         """Elites that carry over to the next iteration."""
@@ -47,9 +45,8 @@ class SamplingPlanner:
 
     def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Tensor | None = None) -> Plan:
         low, high = problem.bounds
-        mean = problem.goal.new_zeros(len(problem.goal), self.horizon, len(low)) if guess is None else guess
-        mean, std = mean[:, None], torch.full_like(mean[:, None], self.spread)
-        elites = mean[:, :0]
+        mean = problem.first_guess(self.horizon, guess)[:, None]
+        std, elites = torch.full_like(mean, self.spread), mean[:, :0]
         for _ in range(self.iterations):
             shape = (len(mean), self.samples, self.horizon, problem.block, len(problem.low))
             noise = self.colour(torch.randn(shape, generator=generator, device=mean.device))
@@ -76,9 +73,44 @@ def _draw_one_hot(shares: Tensor, noise: Float[Tensor, "*batch block choices"]) 
     """The Gumbel-max trick on correlated noise, so that a discrete action also tends to be held."""
     gumbel = -torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log().neg().log()
     logits = (shares.unflatten(-1, noise.shape[-2:]) + 0.01).log()
-    return F.one_hot((logits + gumbel).argmax(-1), noise.shape[-1]).float().flatten(-2)
+    return one_hot_of(logits + gumbel)
 
 
 @dataclass(frozen=True)
 class CEM(SamplingPlanner):
     """The cross-entropy method: refit a Gaussian to the best candidates."""
+
+
+@dataclass(frozen=True)
+class ICEM(SamplingPlanner):
+    """CEM with noise that is coloured along the whole plan, elites that survive, and momentum."""
+
+    exponent: float = 2.0  # the noise's power falls as frequency to this power
+    keep: float = 0.3  # the share of elites that survives
+    momentum: float = 0.1
+
+    @property
+    def kept(self) -> int:
+        return int(self.keep * self.elites)
+
+    def colour(self, noise: Tensor) -> Tensor:
+        steps = noise.shape[-3] * noise.shape[-2]
+        frequencies = torch.fft.fftfreq(steps, device=noise.device).abs().clamp_min(1 / steps)
+        gains = frequencies ** (-self.exponent / 2)
+        gains = (gains / gains.square().mean().sqrt())[: steps // 2 + 1, None]
+        return torch.fft.irfft(gains * torch.fft.rfft(noise.flatten(-3, -2), dim=-2), steps, -2).reshape(noise.shape)
+
+    def blend(self, old: Tensor, new: Tensor) -> Tensor:
+        return new.lerp(old, self.momentum)
+
+
+@dataclass(frozen=True)
+class MPPI(SamplingPlanner):
+    """Path-integral control: candidates count in proportion to exp(-cost / temperature)."""
+
+    elites: int = 32
+    temperature: float = 0.5  # in units of the elites' median excess cost, so that a cost's scale is irrelevant
+
+    def weigh(self, costs: Tensor) -> Tensor:
+        excess = (costs - costs[:, :1]).nan_to_num(0, 1e30)
+        return (-excess / (self.temperature * excess.median(1, keepdim=True).values + 1e-12)).softmax(1)

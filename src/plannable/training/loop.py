@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from plannable.runtime import ranks
+from plannable.runtime.allocator import keep_freed_memory
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
 from plannable.runtime.graphs import graphed
@@ -58,6 +59,7 @@ class Status:
 
 class Trainer:
     def __init__(self, objective: Objective, learning_rate: float, weight_decay: float, seed: int) -> None:
+        keep_freed_memory()
         self.objective, self.peak_rate, self.seed = objective, learning_rate, seed
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
@@ -128,6 +130,7 @@ class Trainer:
             group["lr"] = self._rate  # loading copied it
         self.step, self.done = int(state["position"][0]), state["position"][1].item()
 
+    @torch.enable_grad()
     def _update(self, *batch: Tensor) -> tuple[Tensor]:
         self.optimiser.zero_grad()
         with autocast(self.device):

@@ -21,12 +21,15 @@ from plannable.data.store import fingerprint
 from plannable.model import checkpoint
 from plannable.model.actions import ActionCodec
 from plannable.model.config import ModelConfig
+from plannable.model.encoders import DinoBranch
+from plannable.model.pretrained import load_dino
 from plannable.model.world_model import WorldModel
 from plannable.runtime import ranks
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, check_free, exclusive, staged_folder
 from plannable.runtime.progress import Progress, silent
 from plannable.training.batches import WindowBatches, gather, prepared
+from plannable.training.compiling import compiled_for_training
 from plannable.training.config import FitConfig, Recipe, TrainConfig
 from plannable.training.fit import Clock, encode_tables, fit_parts
 from plannable.training.loop import Budget, Trainer
@@ -66,7 +69,8 @@ def train(
         check_free(out, checkpoint.MANIFEST, overwrite)
         stack.enter_context(workspace.opened(resume, overwrite))
         job = Job(corpus, config, chosen, workspace, progress if leader else silent)
-        clock = job.train_jointly(clock)
+        with compiled_for_training(job.model):
+            clock = job.train_jointly(clock)
         ranks.leave()
         if leader:
             job.finish(clock)
@@ -98,7 +102,11 @@ def build_model(corpus: Corpus, config: TrainConfig, recipe: Recipe) -> WorldMod
         vit=recipe.vit,
         predictor=recipe.predictor,
     )
-    return WorldModel(architecture, ActionCodec.from_corpus(corpus, config.action_block))
+    model = WorldModel(architecture, ActionCodec.from_corpus(corpus, config.action_block))
+    for branch in model.encoder.branches:
+        if isinstance(branch, DinoBranch):
+            load_dino(branch.vit)
+    return model
 
 
 class Job:

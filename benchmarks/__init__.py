@@ -1,0 +1,1 @@
+"""Measurements for the docs. `make bench` runs the timings."""

@@ -1,0 +1,13 @@
+"""Run the named timings, by default all, on the best device here."""
+
+import importlib
+import sys
+
+from benchmarks.timing import hardware
+
+TIMINGS = ("agreement", "planning", "replanning", "training", "sampling", "decision")
+
+print(hardware())
+for name in sys.argv[1:] or TIMINGS:
+    print(f"\n## {name}\n", flush=True)
+    importlib.import_module(f"benchmarks.{name}").main()

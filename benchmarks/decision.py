@@ -1,0 +1,37 @@
+"""TwoRoom with default settings: collection, and the calls of `act` that replan, from 224 px frames."""
+
+import gymnasium as gym
+import numpy as np
+
+import plannable
+from benchmarks.timing import SCRATCH, header, row, seconds, show
+from plannable.demo.tworoom import EPISODES, STEPS
+from plannable.evaluation.suites import make_suite
+
+
+def decision_times(agent, goals=40):
+    env, suite, times = gym.make("plannable/TwoRoom-v0"), make_suite("tworoom", "hard", goals=goals), []
+    reached = 0
+    for start, goal in zip(suite.starts, suite.goals, strict=True):
+        agent.reset(env.reset(options={"state": goal})[0])
+        observation, actions = env.reset(options={"state": start, "goal": goal})[0], []
+        for _ in range(suite.budget):
+            before = agent.decisions
+            taken = seconds(lambda a=actions, o=observation: a.append(agent.act(o)))
+            if agent.decisions > before:
+                times.append(taken)
+            observation, _, done, _, _ = env.step(actions[-1])
+            if done:
+                reached += 1
+                break
+    return times, f"{reached} of {goals}"
+
+
+def main():
+    collecting = seconds(lambda: plannable.collect("tworoom", SCRATCH / "room", EPISODES))
+    config = plannable.TrainConfig(steps=STEPS)
+    training = seconds(lambda: plannable.train(SCRATCH / "room", SCRATCH / "small", config))
+    times, reached = decision_times(plannable.Agent.load(SCRATCH / "small"))
+    header("Collection", "Training and fitting", "Decisions", "Median", "p95", "Slowest", "Goals reached")
+    rate = f"{101 * EPISODES / collecting:,.0f} frames/s"
+    row(rate, show(training), len(times), *map(show, np.quantile(times, [0.5, 0.95, 1])), reached)

@@ -1,0 +1,54 @@
+import copy
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import reference
+import torch
+import torch.distributed as dist
+
+import plannable
+from plannable import TrainConfig
+from plannable.data.corpus import Corpus
+from plannable.model.config import PredictorConfig
+from plannable.training import loop
+from plannable.training.objectives import OBJECTIVES
+from plannable.training.train import build_model
+
+
+def one_step(objective, batch):
+    loop.autocast = lambda device: torch.autocast("cpu", enabled=False)  # this is a process of its own
+    trainer = loop.Trainer(objective, 1e-3, 0.0, seed=0)
+    (status,) = trainer.run(loop.Budget(1), lambda step: batch)
+    return status.losses, [parameter.grad for parameter in trainer.parameters]
+
+
+def compare(rank, cases, rendezvous):
+    torch.set_num_threads(1)
+    wanted = [one_step(copy.deepcopy(objective), batch) for objective, batch in cases]
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    for (objective, batch), (losses, gradients) in zip(cases, wanted, strict=True):
+        found = one_step(copy.deepcopy(objective), tuple(x[rank::2] for x in batch))
+        assert found[0] == pytest.approx(losses, rel=1e-4)
+        torch.testing.assert_close(found[1], gradients, rtol=1e-3, atol=1e-6)
+    dist.destroy_process_group()
+
+
+def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
+    config, cases = TrainConfig(straighten=0.1), []
+    recipe = replace(config.recipe(), predictor=PredictorConfig(history=3, heads=2, projector=16))  # two BatchNorms
+    frames = torch.tensor(tiny_data[0].observations["pixels"][:32]).unflatten(0, (8, 4))
+    for kind in OBJECTIVES.values():
+        model = reference.randomised(build_model(Corpus.open(tiny_data), config, recipe))
+        cases.append((kind(model, config, recipe), (torch.randn(8, 15, 2), frames)))
+    torch.multiprocessing.spawn(compare, (cases, tmp_path / "rendezvous"), nprocs=2)
+
+
+def test_torchrun_trains_one_model(tiny_data, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    options = ["--out", tmp_path / "model", "--steps", "25", "--batch", "8", "--device", "cpu", "--json"]
+    done = subprocess.run([*launch, "-m", "plannable", "train", tiny_data.path, *options], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert len(done.stdout.splitlines()) == 1
+    assert plannable.load(tmp_path / "model").record["steps"] == 25

@@ -32,7 +32,7 @@ def predict_window(predictor, latents, actions):
             return block.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
 
         x = residual(residual(x, attention) if config.heads else x, block.mlp)
-    return predictor.head(x) + (0 if config.projector else latents)
+    return predictor.head(F.layer_norm(x, (width,))) + (0 if config.projector else latents)
 
 
 def rollout(predictor, latents, actions):

@@ -7,7 +7,7 @@ import plannable
 from plannable import CEM, ICEM, MPPI, GaussNewton, GradientDescent, PlannableError, Problem
 from plannable.planning.costs import Terminal, squared_distance
 
-PLANNERS = [CEM(200, 30, 20), ICEM(200, 30, 20), MPPI(200, 30, 40), GradientDescent(2, 200), GaussNewton(15)]
+PLANNERS = [CEM(2000, 30, 100), ICEM(200, 30, 20), MPPI(200, 30, 40), GradientDescent(2, 200), GaussNewton(15)]
 each_planner = pytest.mark.parametrize("planner", PLANNERS, ids=lambda planner: type(planner).__name__)
 A = torch.tensor([[1.0, 0.5], [-0.3, 0.9]])
 

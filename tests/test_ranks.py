@@ -21,7 +21,7 @@ def one_step(objective, batch):
     loop.autocast = lambda device: torch.autocast("cpu", enabled=False)  # this is a process of its own
     trainer = loop.Trainer(objective, 1e-3, 0.0, seed=0)
     (status,) = trainer.run(loop.Budget(1), lambda step: batch)
-    return status.losses, [parameter.grad for parameter in trainer.parameters]
+    return status.losses, torch.cat([parameter.grad.flatten() for parameter in trainer.parameters])
 
 
 def compare(rank, cases, rendezvous):
@@ -31,14 +31,15 @@ def compare(rank, cases, rendezvous):
     for (objective, batch), (losses, gradients) in zip(cases, wanted, strict=True):
         found = one_step(copy.deepcopy(objective), tuple(x[rank::2] for x in batch))
         assert found[0] == pytest.approx(losses, rel=1e-4)
-        torch.testing.assert_close(found[1], gradients, rtol=1e-3, atol=1e-6)
+        error = reference.relative_error(found[1], gradients)
+        assert error < 1e-4, error
     dist.destroy_process_group()
 
 
 def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
     config, cases = TrainConfig(straighten=0.1), []
     recipe = replace(config.recipe(), predictor=PredictorConfig(history=3, heads=2, projector=16))  # two BatchNorms
-    frames = torch.tensor(tiny_data[0].observations["pixels"][:32]).unflatten(0, (8, 4))
+    frames = torch.randint(256, (8, 4, 16, 16, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
     for kind in OBJECTIVES.values():
         model = reference.randomised(build_model(Corpus.open(tiny_data), config, recipe))
         cases.append((kind(model, config, recipe), (torch.randn(8, 15, 2), frames)))

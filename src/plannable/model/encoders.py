@@ -82,7 +82,7 @@ class ConvBranch(ImageBranch):
         super().__init__(size)
         import os
 
-        P, channels = int(os.environ.get("P", 8)), int(os.environ.get("C", 64))
+        P, channels = int(os.environ.get("P", 4)), int(os.environ.get("C", 32))
         self.standardise = Standardise((size, size, 3), shared_scale=True)
         layers: list[nn.Module] = [PatchConvolution(P, 3, channels), nn.ReLU(inplace=True)]
         grid, width = -(-size // P), channels
@@ -123,8 +123,8 @@ class DinoBranch(ImageBranch):
         for images in super().prepare(raw).split(32):
             tokens = self.vit(images.to(self.vit.position.device))[:, 1:].float()
             grid = tokens.mT.unflatten(-1, (self.vit.grid, self.vit.grid))
-            pooled.append(F.adaptive_avg_pool2d(grid, DINO_GRID).flatten(1).half())
-        return torch.cat(pooled)
+            pooled.append(F.adaptive_avg_pool2d(grid, DINO_GRID).flatten(1))
+        return torch.cat(pooled).half()
 
     def adapt(self, prepared: Tensor) -> None:
         self.standardise.adapt(prepared)

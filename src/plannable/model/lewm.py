@@ -94,7 +94,7 @@ def _config(content: dict[str, Any], weights: dict[str, Tensor], action_block: i
         projector=len(weights["projector.net.0.weight"]),
         vit=ViTConfig(
             width,
-            sum(name.endswith("query.weight") for name in vit),
+            sum(name.endswith("qkv.weight") for name in vit),
             math.ceil(width / HEAD_WIDTH),
             len(vit["blocks.0.expand.weight"]),
             patch,

@@ -6,6 +6,7 @@ cache is then void), and in the last block computes only the token that it needs
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -20,26 +21,35 @@ Perturb = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a latent, an action chunk and the predicted next latent, the latent to carry on from."""
 
 
-def modulate(
-    x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens
-) -> tuple[Tokens, Tokens]:
+def modulate(x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens) -> tuple[Tokens, Tokens]:
     """Add the last sub-block's gated output to the stream, and return that and the next one's input."""
     if branch is not None and gate is not None:
         x = torch.addcmul(x, gate, branch)
     modulated = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
-    return x, F.layer_norm(modulated, x.shape[-1:], eps=1e-5).to(shift.dtype)
+    return x, F.layer_norm(modulated, x.shape[-1:]).to(shift.dtype)
+
+
+def settle(x: Tokens, branch: Tokens, gate: Tokens) -> Tokens:
+    """The head's input, after the last sub-block."""
+    return F.layer_norm(torch.addcmul(x, gate, branch), x.shape[-1:]).to(gate.dtype)
 
 
 def attend(tokens: Sequence[Float[Tensor, "*batch 3 heads head"]], queries: int, dropout: float) -> Tokens:
-    """Causal attention for the last `queries` tokens. Over so few, elementwise operations beat any kernel."""
+    """Causal attention for the last `queries` tokens.
+
+    Over so few, elementwise operations beat any attention kernel, and unrolled they compile into one.
+    """
     outputs = []
     for position in range(len(tokens) - queries, len(tokens)):
         query, seen = tokens[position][..., 0, :, :], tokens[: position + 1]
         if position == 0 and not dropout:
             outputs.append(seen[0][..., 2, :, :])
             continue
-        scores = torch.stack([(query * token[..., 1, :, :]).sum(-1, keepdim=True) for token in seen])
-        weights = F.dropout((scores * query.shape[-1] ** -0.5).softmax(0), dropout).to(query.dtype)
+        scores = [(query * token[..., 1, :, :]).sum(-1, keepdim=True).float() for token in seen]
+        top = reduce(torch.maximum, scores).detach()
+        shares = [((score - top) * query.shape[-1] ** -0.5).exp() for score in scores]
+        total = reduce(torch.add, shares)
+        weights = [F.dropout(share / total, dropout, dropout > 0).to(query.dtype) for share in shares]
         mixed = weights[0] * seen[0][..., 2, :, :]
         for weight, token in zip(weights[1:], seen[1:], strict=True):
             mixed = torch.addcmul(mixed, weight, token[..., 2, :, :])
@@ -87,8 +97,8 @@ class Predictor(nn.Module):
         for parameter in self.condition[-1].parameters():
             nn.init.zeros_(parameter)
         head = Projector(width, config.projector, latent) if config.projector else nn.Linear(width, latent)
-        self.head = nn.Sequential(nn.LayerNorm(width), head)
-        self.modulate, self.attend = modulate, attend  # which the tuned copy swaps for compiled ones
+        self.head = nn.Sequential(Affine(width), head)
+        self.modulate, self.attend, self.settle = modulate, attend, settle  # which the tuned copy may compile
 
     def forward(
         self, latents: Float[Tensor, "*batch time latent"], actions: Float[Tensor, "*batch time chunk"]
@@ -143,5 +153,5 @@ class Predictor(nn.Module):
             x, normed = self.modulate(x, branch, gate, parts.pop(0), parts.pop(0))
             branch, gate = block.mlp(normed), parts.pop(0)
         assert branch is not None and gate is not None
-        predicted = self.head(torch.addcmul(x, gate, branch)).to(frames.dtype)
+        predicted = self.head(self.settle(x, branch, gate)).to(frames.dtype)
         return predicted if config.projector else (frames if len(x) == len(frames) else frames[-1:]) + predicted

@@ -67,6 +67,8 @@ def vit_weights(weights: Mapping[str, Tensor], prefix: str, grid: int) -> dict[s
             layer = f"blocks.{index}.{LAYER_SCALES[part]}"
             ours[f"{layer}.weight"] = scale[:, None] * ours[f"{layer}.weight"]
             ours[f"{layer}.bias"] = scale * ours[f"{layer}.bias"]
+    for index, kind in {(index, kind) for index, part, kind, _ in blocks if parts.get(part) == "query"}:
+        ours[f"blocks.{index}.qkv.{kind}"] = torch.cat([ours.pop(f"blocks.{index}.{n}.{kind}") for n in ("query", "key", "value")])
     return ours
 
 

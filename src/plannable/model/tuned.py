@@ -69,8 +69,8 @@ def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = N
     if not all(isinstance(branch, ConvBranch | SensorBranch) for branch in fast.encoder.branches):
         _speed_up(fast.encoder, dtype)
     if compile and large:
-        predictor: Any = fast.predictor
-        predictor.modulate, predictor.attend = compiled(predictor.modulate), compiled(predictor.attend)
+        for name in ("modulate", "attend", "settle"):
+            setattr(fast.predictor, name, compiled(getattr(fast.predictor, name)))
     return fast
 
 
@@ -97,9 +97,10 @@ def _folded(layers: list[nn.Module]) -> list[nn.Module]:
     fold_norm: Callable[..., nn.Module] = nn.utils.fuse_linear_bn_eval
     for layer in layers:
         before = kept[-1] if kept else None
-        if isinstance(before, Affine) and isinstance(layer, nn.Linear):
-            layer.bias = nn.Parameter(layer(before.bias), requires_grad=False)
-            layer.weight.mul_(before.weight)
+        if isinstance(before, Affine):
+            linear = next(part for part in layer.modules() if isinstance(part, nn.Linear))
+            linear.bias = nn.Parameter(linear(before.bias), requires_grad=False)
+            linear.weight.mul_(before.weight)
             kept[-1] = layer
         elif isinstance(before, nn.Linear) and isinstance(layer, nn.BatchNorm1d):
             kept[-1] = fold_norm(before, layer)

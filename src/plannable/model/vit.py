@@ -16,16 +16,14 @@ class ViTBlock(nn.Module):
         super().__init__()
         width, self.heads = config.width, config.heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width, config.eps), nn.LayerNorm(width, config.eps)
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.expand, self.contract = nn.Linear(width, config.hidden), nn.Linear(config.hidden, width)
 
     def forward(self, x: Float[Tensor, "n tokens width"], class_only: bool) -> Float[Tensor, "n kept width"]:
-        normed = self.attention_norm(x)
-        asking, x = (normed[:, :1], x[:, :1]) if class_only else (normed, x)
-        query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(asking), self.key(normed), self.value(normed))
-        )
+        parts = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
+        if class_only:
+            query, x = query[:, :, :1], x[:, :1]
         x = x + self.out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
         return x + self.contract(F.gelu(self.expand(self.mlp_norm(x))))
 
@@ -67,7 +65,10 @@ class ViT(nn.Module):
         self, images: UInt8[Tensor, "n size size 3"], class_only: bool = False
     ) -> Float[Tensor, "n tokens width"]:
         """With `class_only`, the last block computes the class token alone."""
-        x = torch.cat([self.class_token.expand(len(images), -1, -1), self.embed(images)], 1) + self.position
+        embedded = self.embed(images)
+        x = torch.cat([self.class_token.to(embedded.dtype).expand(len(images), -1, -1), embedded], 1)
+        # A training step is bound by memory traffic, so there the stream stays at the products' precision.
+        x = x + (self.position.to(x.dtype) if torch.is_grad_enabled() else self.position)
         for block in self.blocks:
             x = block(x, class_only and block is self.blocks[-1])
-        return self.norm(x)
+        return self.norm(x.float())

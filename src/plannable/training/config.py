@@ -52,6 +52,8 @@ class TrainConfig:
     """Largest random shift of a training frame, in pixels. By default on for small datasets."""
     sigreg: float = 0.09
     """Weight of SIGReg, which keeps latents from collapsing."""
+    reconstruct: float | None = None
+    """Weight of redrawing a frame from its latent, which keeps details that prediction alone would drop."""
     straighten: float = 0.0
     """Weight of the temporal straightening loss."""
     stop_gradient: bool = False
@@ -60,7 +62,7 @@ class TrainConfig:
     def check(self) -> None:
         names = ("steps", "minutes", "action_block", "latent", "history", "batch", "learning_rate")
         require_positive(**{"--" + name.replace("_", "-"): getattr(self, name) for name in names})
-        for name in ("seed", "rollout", "shift", "sigreg", "straighten"):
+        for name in ("seed", "rollout", "shift", "sigreg", "reconstruct", "straighten"):
             require((getattr(self, name) or 0) >= 0, f"--{name} must not be negative.")
         require(self.preset in PRESETS, f"There is no preset '{self.preset}'. Choose from {list(PRESETS)}.")
         require(not (self.steps and self.minutes), "Give --steps or --minutes, not both.")
@@ -95,6 +97,7 @@ class Recipe:
     frames: int = 4  # per window, unless the history or the rollout needs more
     rollout: int = 3
     refine: float = 1.0  # steps of rollout training on frozen latents, per step of joint training
+    reconstruct: float = 0.0
     directions: int = 64  # of SIGReg
     learning_rate: float = 2e-3
     weight_decay: float = 0.01

@@ -3,8 +3,9 @@
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Shaped, UInt8
-from torch import Tensor
+from torch import Tensor, nn
 
+from plannable.model.encoders import ConvBranch
 from plannable.model.errors import straightness
 from plannable.model.layers import mlp
 from plannable.model.world_model import WorldModel
@@ -13,13 +14,33 @@ from plannable.training.loop import Losses, Objective
 from plannable.training.regularisers import random_directions, sigreg, variance_covariance
 
 
+class Sketch(nn.Module):
+    """The error of redrawing what moves in a frame, at half its size, from its latent."""
+
+    def __init__(self, latent: int, branch: ConvBranch) -> None:
+        super().__init__()
+        self.standardise = branch.standardise
+        self.draw = mlp(latent, 256, 256, 3 * (branch.size // 2) ** 2)
+
+    def forward(self, latents: Float[Tensor, "n latent"], images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, ""]:
+        target = F.avg_pool2d(self.standardise(images).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        return F.mse_loss(self.draw(latents), target.flatten(1))
+
+
 class JointObjective(Objective):
     """Predict the next latent. Subclasses add what keeps the encoder from making that trivial."""
 
     def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
         super().__init__()
         self.model, self.config, self.recipe = model, config, recipe
-        self.weights = {"straighten": config.straighten, "sigreg": config.sigreg}
+        self.weights = {"straighten": config.straighten, "sigreg": config.sigreg, "reconstruct": recipe.reconstruct}
+        self.sketches = nn.ModuleDict(
+            {
+                str(index): Sketch(model.config.latent, branch)
+                for index, branch in enumerate(model.encoder.branches)
+                if recipe.reconstruct and isinstance(branch, ConvBranch)
+            }
+        )
 
     def regularise(
         self, latents: Float[Tensor, "n frames latent"], chunks: Float[Tensor, "n frames-1 chunk"]
@@ -42,6 +63,9 @@ class JointObjective(Objective):
         if depth := self.recipe.rollout:
             rolled = predictor.rollout(latents[:, :1], chunks[:, :depth])
             losses["rollout"] = F.mse_loss(rolled, targets[:, 1 : depth + 1])
+        if self.sketches:
+            errors = [sketch(latents[:, 0], prepared[int(index)][:, 0]) for index, sketch in self.sketches.items()]
+            losses["reconstruct"] = torch.stack(errors).mean()
         if self.config.straighten:
             losses["straighten"] = 1 - straightness(latents)
         return losses | self.regularise(latents, chunks)

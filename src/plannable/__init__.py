@@ -19,8 +19,11 @@ _EXPORTS = {
     "model.lewm": ("import_lewm",),
     "model.rollouts": ("Rollout",),
     "model.state": ("State",),
+    "model.tree": ("Tree",),
     "model.world_model": ("WorldModel",),
     "planning.agent": ("Agent",),
+    "planning.exploring": ("Explorer",),
+    "planning.mcts": ("MCTS",),
     "planning.problem": ("Plan", "Problem"),
     "planning.sampling": ("CEM", "ICEM", "MPPI"),
     "planning.gradients": ("GaussNewton", "GradientDescent"),
@@ -33,6 +36,8 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
 gymnasium.register("plannable/TwoRoom-v0", "plannable.envs.tworoom:TwoRoomEnv")
+gymnasium.register("plannable/Dose-v0", "plannable.envs.dose:DoseEnv")
+gymnasium.register("plannable/Cliff-v0", "plannable.envs.cliff:CliffEnv")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,26 +12,36 @@ class Collect(Command):
     """Log episodes from an environment."""
 
     env: Positional[str]
-    """tworoom."""
+    """tworoom, dose or cliff."""
     episodes: int
     out: Path
     """The dataset's folder."""
     steps: int | None = None
-    """Steps per episode, by default 100."""
+    """Steps per episode, by default the environment's own."""
     image_size: int | None = None
     """Pixels a side, up to 224. By default the size that the environment needs for training."""
+    explore: Path | None = None
+    """A model. Actions then seek what it does not know, instead of following the environment's script."""
     seed: int = 0
     overwrite: Overwrite = False
 
     def run(self, progress: Progress) -> Output:
         from plannable.envs.collection import collect
+        from plannable.envs.registry import make_simulator
 
+        policy = None
+        if self.explore:
+            from plannable.model.checkpoint import load
+            from plannable.planning.exploring import exploring
+
+            policy = exploring(load(self.explore), make_simulator(self.env))
         return collect(
             self.env,
             self.out,
             self.episodes,
             steps=self.steps,
             image_size=self.image_size,
+            policy=policy,
             seed=self.seed,
             overwrite=self.overwrite,
             progress=progress,

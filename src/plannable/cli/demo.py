@@ -12,7 +12,7 @@ from plannable.runtime.progress import Progress
 class Demo(Command):
     """Collect, train, evaluate and write a report, all from scratch."""
 
-    env: Positional[Literal["tworoom"]] = "tworoom"
+    env: Positional[Literal["tworoom", "dose"]] = "tworoom"
     out: Path = Path("plannable-demo")
     """Gets data/, model/, results.json and report.html."""
     scale: float = 1.0

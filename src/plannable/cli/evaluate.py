@@ -14,13 +14,15 @@ class Evaluate(Command):
 
     model: Positional[Path]
     env: str
-    """tworoom."""
+    """tworoom or cliff."""
     suite: str
-    """detour or hard."""
+    """detour or hard for tworoom, and edge for cliff."""
     cost: str | None = None
     """reach, latent, trm, hybrid, trm_shuffled, trm_short or oracle. By default the model's best."""
     planner: str | None = None
-    """cem, icem, mppi, gradient or gauss_newton."""
+    """cem, icem, mppi, mcts, gradient or gauss_newton."""
+    risk: float | None = None
+    """Score plans by this worst share of their sampled futures, such as 0.25."""
     goals: int = 100
     seed: int = 0
     """Picks the goals."""
@@ -41,6 +43,7 @@ class Evaluate(Command):
             self.suite,
             cost=self.cost,
             planner=self.planner,
+            risk=self.risk,
             goals=self.goals,
             seed=self.seed,
             device=self.device,

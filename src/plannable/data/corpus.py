@@ -28,6 +28,7 @@ class Corpus:
     starts: Int[np.ndarray, "episodes"]  # each episode's first row
     lengths: Int[np.ndarray, "episodes"]  # in frames
     keys: Sequence[str]
+    numbers: Int[np.ndarray, "episodes"]  # each episode's index, counted across the datasets
 
     @classmethod
     def open(cls, data: Data) -> "Corpus":
@@ -59,6 +60,7 @@ class Corpus:
             lengths.cumsum() - lengths,
             lengths,
             [key for d in datasets for key in d.keys],
+            np.arange(len(lengths)),
         )
 
     def __len__(self) -> int:
@@ -67,7 +69,9 @@ class Corpus:
     def select(self, episodes: Sequence[int] | np.ndarray) -> "Corpus":
         chosen = np.asarray(episodes, int)
         keys = [self.keys[i] for i in chosen]
-        return replace(self, starts=self.starts[chosen], lengths=self.lengths[chosen], keys=keys)
+        return replace(
+            self, starts=self.starts[chosen], lengths=self.lengths[chosen], keys=keys, numbers=self.numbers[chosen]
+        )
 
     def partition(self, keys: Collection[str]) -> tuple["Corpus", "Corpus"]:
         """The episodes that are named by `keys`, and the others."""

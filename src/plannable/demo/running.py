@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from plannable.demo import tworoom
+from plannable.demo import dose, tworoom
 from plannable.envs.collection import collect
 from plannable.model import checkpoint
 from plannable.report.page import write_report
@@ -16,7 +16,7 @@ from plannable.runtime.progress import Progress, silent
 from plannable.training.config import TrainConfig
 from plannable.training.train import train
 
-DEMOS = {"tworoom": tworoom}
+DEMOS = {"tworoom": tworoom, "dose": dose}
 
 
 def run_demo(

@@ -1,10 +1,12 @@
 """The built-in environments, by short name and by Gymnasium id."""
 
+from plannable.envs.cliff import Cliff
+from plannable.envs.dose import Dose
 from plannable.envs.simulator import Simulator
 from plannable.envs.tworoom import TwoRoom
 from plannable.runtime.errors import require
 
-SIMULATORS: dict[str, type[Simulator]] = {"tworoom": TwoRoom}
+SIMULATORS: dict[str, type[Simulator]] = {"tworoom": TwoRoom, "dose": Dose, "cliff": Cliff}
 
 
 def short_name(env: str) -> str:

@@ -1,7 +1,7 @@
 """What collection and evaluation need of an environment: many copies of it, stepped together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -43,6 +43,15 @@ class Simulator(ABC):
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
         """A fresh logging policy for `count` episodes."""
 
+    def size_for(self, modalities: Mapping[str, tuple[int, ...]], action_width: int) -> int:
+        """The size at which to draw frames for a model, once it is known to fit this environment."""
+        require(
+            list(modalities) == [self.modality] and action_width == self.action_space.width,
+            f"The model observes {list(modalities)} and has actions of width {action_width}, but this environment "
+            f"gives '{self.modality}' and takes {self.action_space.width}. Choose the one that it was trained on.",
+        )
+        return modalities[self.modality][0]
+
 
 class SimulatorEnv(gym.Env[np.ndarray, np.ndarray]):
     """One copy of a simulator, as a Gymnasium environment.
@@ -59,6 +68,8 @@ class SimulatorEnv(gym.Env[np.ndarray, np.ndarray]):
         self._state = simulator.sample_states(1, self.np_random)
         self._goal: States | None = None
         example = self._observe()
+        if example.ndim == 1:
+            self.metadata = {"render_modes": []}
         low, high = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
         self.observation_space = gym.spaces.Box(low, high, example.shape, example.dtype.type)
 

@@ -61,6 +61,7 @@ def evaluate(
     *,
     cost: str | None = None,
     planner: str | Planner | None = None,
+    risk: float | None = None,
     goals: int = 100,
     seed: int = 0,
     device: str = "auto",
@@ -69,7 +70,7 @@ def evaluate(
     """Evaluate a model, or an agent as it is. `seed` picks the goals; the cost "oracle" uses no model."""
     tasks = make_suite(env, suite, seed, goals)
     if isinstance(model, Agent):
-        require(cost is None and planner is None, "An agent has its own cost and planner.")
+        require(cost is planner is risk is None, "An agent has its own cost, planner and risk.")
     elif not isinstance(model, WorldModel):
         model = load(model, device)
     if cost == ORACLE:
@@ -78,7 +79,7 @@ def evaluate(
         search = make_planner(planner)
         controller = runner.tworoom_oracle(search, model.action_block)
     else:
-        agent = model if isinstance(model, Agent) else Agent(model, cost, planner, seed=seed)
+        agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
         cost, search, controller = agent.cost_name, agent.planner, runner.observing(agent)
     outcome = runner.run(tasks, controller, f"{suite} with {cost}", progress)
     baselines = {"random": runner.run(tasks, runner.random_actions), "do_nothing": runner.run(tasks, runner.do_nothing)}

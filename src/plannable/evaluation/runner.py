@@ -15,7 +15,6 @@ from plannable.evaluation.suites import Suite
 from plannable.planning.agent import Agent
 from plannable.planning.costs import AlongPlan
 from plannable.planning.problem import Planner, Problem
-from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
 
 Controller = Callable[[Simulator, States, np.random.Generator], Callable[[States], Actions]]
@@ -47,13 +46,7 @@ def observing(agent: Agent) -> Controller:
     """The agent, which gets observations and nothing else. Frames are drawn at the size that it resizes to."""
 
     def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
-        modalities, space = agent.model.config.modalities, agent.codec.space
-        require(
-            list(modalities) == [simulator.modality] and space.width == simulator.action_space.width,
-            f"The model observes {list(modalities)} and has actions of width {space.width}, but this environment "
-            f"gives '{simulator.modality}' and takes {simulator.action_space.width}. Check --env.",
-        )
-        size = modalities[simulator.modality][0]
+        size = simulator.size_for(agent.model.config.modalities, agent.model.config.action_width)
         agent.reset(simulator.observe(goals, size, rng))
         return lambda states: agent.act(simulator.observe(states, size, rng))
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
+from plannable.envs.cliff import PIT_FROM, PIT_TO, PIT_TOP
 from plannable.envs.registry import make_simulator, short_name
 from plannable.envs.simulator import Simulator, States
 from plannable.envs.tworoom import WALL, route_length
@@ -45,15 +46,22 @@ def _same_side(starts: States, goals: States) -> np.ndarray:
     return (starts[:, 0] < WALL) == (goals[:, 0] < WALL)
 
 
+def _along_the_cliff(starts: States, goals: States) -> np.ndarray:
+    ends = np.sort([starts[:, 0], goals[:, 0]], 0)
+    heights = np.abs(np.stack([starts[:, 1], goals[:, 1]]) - PIT_TOP - 0.5)
+    return (ends[0] < PIT_FROM - 1) & (ends[1] > PIT_TO + 1) & (heights < 0.3).all(0)
+
+
 SUITES: dict[str, dict[str, tuple[Accept, ...]]] = {  # equal shares of each kind of goal
-    "tworoom": {"detour": (_detour,), "hard": (_detour, _far_in_one_room)}
+    "tworoom": {"detour": (_detour,), "hard": (_detour, _far_in_one_room)},
+    "cliff": {"edge": (_along_the_cliff,)},
 }
 
 
 def make_suite(env: str, name: str, seed: int = 0, goals: int = 100) -> Suite:
     env = short_name(env)
     known = SUITES.get(env, {})
-    require(name in known, f"{env} has no suite '{name}'. Choose from {', '.join(known)}.")
+    require(name in known, f"{env} has no suite '{name}'. Its suites: {', '.join(known) or 'none'}.")
     require_positive(goals=goals)
     require(goals <= MAX_GOALS and seed >= 0, f"A suite has at most {MAX_GOALS:,} goals, and a seed from 0 up.")
     simulator, rng = make_simulator(env), np.random.default_rng([seed, *name.encode()])

@@ -13,7 +13,11 @@ from torch import Tensor, nn
 
 from plannable.model.actions import ActionCodec
 from plannable.model.config import ModelConfig
+from plannable.model.decoder import SensorDecoder
 from plannable.model.distances import DistanceHead
+from plannable.model.memory import Memory
+from plannable.model.noise import NoiseHead
+from plannable.model.uncertainty import Uncertainty
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import PlannableError, require
@@ -22,7 +26,9 @@ from plannable.runtime.files import StrPath, read_manifest, staged_file, write_j
 VERSION = 1
 MANIFEST, WEIGHTS, FITTED = "model.json", "weights.safetensors", "fitted.safetensors"
 
-PARTS: dict[str, Callable[..., nn.Module]] = {kind.__name__: kind for kind in (DistanceHead,)}
+PARTS: dict[str, Callable[..., nn.Module]] = {
+    kind.__name__: kind for kind in (DistanceHead, Memory, NoiseHead, SensorDecoder, Uncertainty)
+}
 """What `fitted.safetensors` may hold. Each keeps its constructor's arguments in `.spec`."""
 
 
@@ -65,7 +71,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
     with staged_file(path) as staging:
         staging.touch()
         mode = staging.stat().st_mode  # safetensors would leave the file private to its owner
-        flat = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        flat = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         try:
             save_file(flat, staging, {"notes": json.dumps(notes or {})})
         except SafetensorError as error:

@@ -47,6 +47,15 @@ class ModelConfig:
     vit: ViTConfig = ViTConfig()
     predictor: PredictorConfig = PredictorConfig()
 
+    @property
+    def chunk(self) -> int:
+        return self.action_block * self.action_width
+
+    @property
+    def sensors(self) -> dict[str, int]:
+        """The width of each modality that is a vector."""
+        return {name: shape[0] for name, shape in self.modalities.items() if len(shape) == 1}
+
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "ModelConfig":
         nested: dict[str, Any] = {

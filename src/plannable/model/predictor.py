@@ -21,7 +21,9 @@ Perturb = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a latent, an action chunk and the predicted next latent, the latent to carry on from."""
 
 
-def modulate(x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens) -> tuple[Tokens, Tokens]:
+def modulate(
+    x: Tokens, branch: Tokens | None, gate: Tokens | None, shift: Tokens, scale: Tokens
+) -> tuple[Tokens, Tokens]:
     """Add the last sub-block's gated output to the stream, and return that and the next one's input."""
     if branch is not None and gate is not None:
         x = torch.addcmul(x, gate, branch)

@@ -68,7 +68,9 @@ def vit_weights(weights: Mapping[str, Tensor], prefix: str, grid: int) -> dict[s
             ours[f"{layer}.weight"] = scale[:, None] * ours[f"{layer}.weight"]
             ours[f"{layer}.bias"] = scale * ours[f"{layer}.bias"]
     for index, kind in {(index, kind) for index, part, kind, _ in blocks if parts.get(part) == "query"}:
-        ours[f"blocks.{index}.qkv.{kind}"] = torch.cat([ours.pop(f"blocks.{index}.{n}.{kind}") for n in ("query", "key", "value")])
+        ours[f"blocks.{index}.qkv.{kind}"] = torch.cat(
+            [ours.pop(f"blocks.{index}.{n}.{kind}") for n in ("query", "key", "value")]
+        )
     return ours
 
 

@@ -7,7 +7,6 @@ predictor, what lies between the products is compiled. The copy has no gradients
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F

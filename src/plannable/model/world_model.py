@@ -1,21 +1,27 @@
 """The world model as users see it: raw observations and raw actions in, latents out."""
 
 import hashlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from plannable.model.actions import ActionCodec
 from plannable.model.config import MAX_CHUNKS, ModelConfig
+from plannable.model.decoder import Forecast, Readings, SensorDecoder
 from plannable.model.encoders import Encoder
 from plannable.model.inputs import Observation, check_broadcast, checked_actions, checked_observation
+from plannable.model.memory import Recollection
+from plannable.model.noise import RANK
 from plannable.model.predictor import Perturb, Predictor
-from plannable.model.rollouts import Rollout
+from plannable.model.rollouts import Predicate, Rollout, Trace
 from plannable.model.state import State, join_time
-from plannable.runtime.errors import require
+from plannable.model.tree import MAX_NODES, Propose, Tree, grow
+from plannable.runtime.errors import require, require_positive
+
+Goal = Predicate | State | Observation | None
 
 
 class WorldModel(nn.Module):
@@ -23,7 +29,7 @@ class WorldModel(nn.Module):
         super().__init__()
         self.config = config
         self.encoder = Encoder(config)
-        self.predictor = Predictor(config.latent, config.action_block * config.action_width, config.predictor)
+        self.predictor = Predictor(config.latent, config.chunk, config.predictor)
         self.action_codec = codec  # which an imported checkpoint lacks until `fit`
         self.fitted = nn.ModuleDict()  # what `fit` derives from the frozen networks
         self.record: dict[str, Any] = {}  # where the weights come from
@@ -61,7 +67,7 @@ class WorldModel(nn.Module):
         prepared, batch = self.prepare(observation)
         blocks = zip(*(x.split(256) for x in prepared), strict=True)
         latents = torch.cat([self.encoder(*block) for block in blocks]).reshape(*batch, 1, -1)
-        return State(latents, latents.new_zeros(*batch, 0, self.action_block * self.config.action_width))
+        return State(latents, latents.new_zeros(*batch, 0, self.config.chunk))
 
     def observe(self, state: State, actions: Any, observation: Observation) -> State:
         """The state after one chunk of raw `actions` has led to `observation`."""
@@ -84,11 +90,138 @@ class WorldModel(nn.Module):
         state = state.unsqueeze(max(0, chunks.ndim - state.latents.ndim))
         return self.predictor.rollout(state.latents, join_time(state.actions, chunks), perturb)
 
+    def signals(self, state: State, chunks: Tensor, latents: Tensor) -> Float[Tensor, "*batch chunks signals"]:
+        """Each sign of unfamiliarity in the prediction `latents`, before calibration."""
+        return self.part("uncertainty").signals(self.part("memory"), self.part("noise"), _path(state, latents), chunks)
+
+    def doubt(
+        self, state: State, chunks: Tensor, latents: Tensor, observed: bool = True
+    ) -> Float[Tensor, "*batch chunks"]:
+        """Epistemic uncertainty over its ceiling. A doubtful chunk taints those after it."""
+        ratios = (self.signals(state, chunks, latents) / self.part("uncertainty").limits)[..., 0 if observed else 1 :]
+        return ratios.nan_to_num(torch.inf).amax(-1).cummax(-1).values
+
+    def is_unfamiliar(self, latents: Float[Tensor, "*batch latent"]) -> Bool[Tensor, "*batch"]:
+        """Whether encoded observations lie so far from the data that every rollout from them is refused."""
+        uncertainty, actions = (
+            self.part("uncertainty"),
+            latents.new_zeros(*latents.shape[:-1], self.config.action_width),
+        )
+        return uncertainty.remembered_gaps(self.part("memory"), latents, actions)[..., 0] > uncertainty.ceiling
+
+    def trace(self, state: State, chunks: Float[Tensor, "*batch chunks chunk"], observed: bool = True) -> Trace:
+        """Predictions with both uncertainties. `observed` is false for a state that was itself predicted."""
+        latents, noise = self.predict(state, chunks), self.part("noise")
+        chunks = chunks.expand(*latents.shape[:-1], -1)
+        aleatoric = noise.variance(noise(_path(state, latents)[..., :-1, :], chunks))
+        return Trace(latents, self.doubt(state, chunks, latents, observed), aleatoric)
+
     @torch.no_grad()
-    def rollout(self, state: State, actions: Any) -> Rollout:
+    def rollout(
+        self,
+        state: State,
+        actions: Any,
+        goal: Goal = None,
+        constraint: Predicate | None = None,
+        *,
+        illustrative: bool = False,
+    ) -> Rollout:
+        """Predict each chunk of raw `actions`, up to the first of a goal, a constraint, a refusal and 16 chunks."""
         chunks = self.chunks(actions)
         check_broadcast(state.batch, chunks.shape[:-2], "actions")
-        return Rollout(self.predict(state, chunks[..., :MAX_CHUNKS, :]))
+        rollout = self.trace(state, chunks[..., :MAX_CHUNKS, :]).cut(self._reaches(goal), constraint, self.ceiling)
+        return replace(rollout, illustrative=self.predict(state, chunks)) if illustrative else rollout
+
+    @torch.no_grad()
+    def branch(
+        self,
+        state: State,
+        propose: Propose,
+        k: int = 3,
+        depth: int = 4,
+        goal: Goal = None,
+        constraint: Predicate | None = None,
+    ) -> Tree:
+        """Expand the first `k` proposed chunks at every node. Each branch stops as a rollout would."""
+        require_positive(k=k, depth=depth)
+        require(not state.batch, "branch grows one tree at a time, from a state with no batch axes.")
+
+        def expand(frontier: State, level: int) -> tuple[Tensor, Trace, State]:
+            raw = checked_actions(propose(frontier), self.codec.space, self.action_block).to(self.device)
+            require(
+                raw.shape[-2] == self.action_block and raw.ndim >= 3 and raw.shape[:-3] in ((), frontier.batch),
+                f"For {frontier.batch[0]} states, propose must give (states, options, {self.action_block}, A) "
+                f"or (options, {self.action_block}, A), not {tuple(raw.shape)}.",
+            )
+            raw = raw.expand(*frontier.batch, -1, -1, -1)[:, :k]
+            require(
+                raw.shape[:2].numel() <= MAX_NODES, f"A level would pass {MAX_NODES:,} nodes. Lower k or the depth."
+            )
+            chunks = self.codec.to_chunks(raw)
+            trace, history = self.trace(frontier, chunks, observed=level == 1), self.config.predictor.history
+            return raw, trace, frontier.unsqueeze().after(chunks[..., 0, :], trace.latents[..., 0, :], history)
+
+        return grow(state, expand, depth, self._reaches(goal), constraint, self.ceiling)
+
+    def draw_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Float[Tensor, "*shape latent+rank"]:
+        return torch.randn(*shape, self.config.latent + RANK, generator=generator, device=self.device)
+
+    def futures(
+        self,
+        state: State,
+        chunks: Float[Tensor, "*batch chunks chunk"],
+        normal: Float[Tensor, "*#batch samples chunks latent+rank"],
+    ) -> Float[Tensor, "*batch samples chunks latent"]:
+        """Sampled trajectories: each chunk's noise is added before the next is predicted."""
+        noise, draws = self.part("noise"), iter(normal.unbind(-2))
+        return self.predict(
+            state.unsqueeze(max(1, chunks.ndim + 1 - state.latents.ndim)),
+            chunks[..., None, :, :].expand(*chunks.shape[:-2], normal.shape[-3], -1, -1),
+            lambda latent, chunk, predicted: predicted + noise.sample(noise(latent, chunk), next(draws)),
+        )
+
+    def decode(self, latents: Float[Tensor, "*batch latent"]) -> Readings:
+        """The sensor readings that latents stand for, by modality."""
+        return self._decoder.by_name(self._decoder(latents))
+
+    @torch.no_grad()
+    def forecast(self, state: State, actions: Any, level: float = 0.9, samples: int = 256, seed: int = 0) -> Forecast:
+        """Bands that hold the share `level` of each sensor's outcomes, after each chunk."""
+        require(0 < level < 1 and samples >= 16, "level must lie between 0 and 1, and samples be at least 16.")
+        decoder, rollout = self._decoder, self.rollout(state, actions)
+        chunks, generator = self.chunks(actions)[..., :MAX_CHUNKS, :], torch.Generator(self.device).manual_seed(seed)
+        futures = self.futures(state, chunks, self.draw_noise((samples, chunks.shape[-2]), generator))
+        low, median, high = decoder.bands(futures, level, generator).masked_fill(
+            rollout.latents[..., :1].isnan(), torch.nan
+        )
+        return Forecast(decoder.by_name(low), decoder.by_name(median), decoder.by_name(high), rollout)
+
+    def similar(self, state: State, count: int = 5, chunks: int = 5) -> list[Recollection]:
+        """The most similar moments of `count` different remembered episodes, each with the `chunks` that followed."""
+        require_positive(count=count, chunks=chunks)
+        require(not state.batch, "similar takes one state, with no batch axes.")
+        return self.part("memory").similar(state.latent, count, chunks, self.action_block)
+
+    @property
+    def ceiling(self) -> float:
+        """The epistemic uncertainty above which the model refuses to predict."""
+        return float(self.part("uncertainty").ceiling)
+
+    @property
+    def _decoder(self) -> SensorDecoder:
+        require(self.config.sensors, "This model observes only images, so it has no readings to decode.")
+        return self.part("decoder")
+
+    def _reaches(self, goal: Goal) -> Predicate | None:
+        if goal is None or callable(goal):
+            return goal
+        target = (goal if isinstance(goal, State) else self.encode(goal)).latent
+
+        def reaches(latents: Tensor) -> Tensor:
+            aligned = target.reshape(*target.shape[:-1], *[1] * (latents.ndim - target.ndim), -1)
+            return (latents - aligned).square().mean(-1) <= self.part("uncertainty").goal_radius
+
+        return reaches
 
     def fingerprint(self) -> str:
         """Names the encoder's weights, and so the meaning of a latent."""
@@ -106,3 +239,7 @@ class WorldModel(nn.Module):
             "fitted": list(self.fitted),
             **{key: value for key, value in self.record.items() if key not in ("curve", "train_keys")},
         }
+
+
+def _path(state: State, latents: Float[Tensor, "*batch chunks latent"]) -> Float[Tensor, "*batch chunks+1 latent"]:
+    return join_time(state.unsqueeze(latents.ndim - state.latents.ndim).latents[..., -1:, :], latents)

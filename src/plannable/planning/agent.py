@@ -1,28 +1,46 @@
-"""The agent: observations in, one raw action out per step, replanning after every chunk."""
+"""The agent that reaches goal observations.
 
+It searches as if the model knew everything, and then checks the winner. Only if the model refuses
+that plan does it pay for a second, short search that checks every candidate.
+"""
+
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from plannable.model.checkpoint import load
-from plannable.model.inputs import Observation, checked_observation
+from plannable.model.inputs import Observation
+from plannable.model.rollouts import Predicate, holds
 from plannable.model.state import State
 from plannable.model.tuned import tuned
 from plannable.model.world_model import WorldModel
-from plannable.planning.costs import Cost, default_cost, make_cost
+from plannable.planning.costs import Cost, CVaR, Hybrid, default_cost, make_cost
+from plannable.planning.mcts import MCTS
 from plannable.planning.planners import make_planner
-from plannable.planning.problem import Planner, Problem
+from plannable.planning.policy import ChunkedPolicy, Plans
+from plannable.planning.problem import Candidates, Costs, Latents, Planner
 from plannable.planning.sampling import SamplingPlanner
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 from plannable.runtime.graphs import graphed
 
+STATUSES = np.array(["ok", "uncertain", "constraint"])
+CAREFUL_ITERATIONS = 3
+REFUSAL_PENALTY, VIOLATION_PENALTY = 1e3, 1e5  # far above any cost, so they rank first
+FUTURES = 12  # sampled per candidate by a risk-aware agent
 
-class Agent:
-    """Give it a batch of goals and of observations, and it drives that many environments at once."""
+
+class Agent(ChunkedPolicy):
+    status: Any
+    """The verdict on the plan being followed, or for a batch an array of them.
+
+    "idle" before the first decision, then "ok". "uncertain": it found no plan that the model vouches
+    for, and follows the least doubtful. "constraint": every plan that it found breaks the constraint.
+    """
 
     def __init__(
         self,
@@ -30,33 +48,38 @@ class Agent:
         cost: str | Cost | None = None,
         planner: str | Planner | None = None,
         *,
+        constraint: Predicate | None = None,
+        risk: float | None = None,
+        cautious: bool = True,
         warm_start: bool = True,
         fast: bool = True,
         compile: bool = True,
         seed: int = 0,
     ) -> None:
-        """`warm_start` begins each search from the rest of the last plan.
-
-        `fast=False` keeps to the plain float32 model, and `compile=False` to the fast one without a compiler.
         """
-        self.model, self.codec = model, model.codec
-        self.planner, self.warm_start, self._seed = make_planner(planner), warm_start, seed
-        sampling = isinstance(self.planner, SamplingPlanner)  # other planners may need gradients
-        self._fast = tuned(model, compile) if fast and sampling else model
+        `constraint` says which latents to keep out of. `risk` scores a plan by that worst share of its
+        sampled futures. `cautious=False` ignores refusals. `warm_start` begins each search from the rest
+        of the last plan. `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler.
+        """
+        require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
+        self.planner, self.constraint, self.risk = make_planner(planner), constraint, risk
+        self.cautious, self.warm_start = cautious, warm_start
+        sampling = isinstance(self.planner, SamplingPlanner)
+        needs_no_gradients = sampling or isinstance(self.planner, MCTS)
+        super().__init__(model, tuned(model, compile) if fast and needs_no_gradients else model, seed)
         cost = cost or default_cost(model)
         self.cost_name = cost if isinstance(cost, str) else "custom"
-        self.cost = make_cost(cost, self._fast) if isinstance(cost, str) else cost
-        self._generator = torch.Generator(model.device).manual_seed(seed)
-        self._encode = graphed(lambda *inputs: (self._fast.encoder(*inputs),), model.device)
+        self.cost = make_cost(cost, self._engine) if isinstance(cost, str) else cost
+        require(
+            not (isinstance(self.planner, MCTS) and isinstance(self.cost, Hybrid)),
+            "MCTS compares costs across batches, and `hybrid` is z-scored within one. Choose another cost.",
+        )
         # A user's callables may wait for the device, which a CUDA graph cannot hold.
-        capturable = isinstance(cost, str) and sampling
-        self._search = graphed(self._plan, model.device, self._generator) if capturable else self._plan
+        capturable = isinstance(cost, str) and sampling and constraint is None
+        searches = [partial(self._search, careful) for careful in (False, True)]
+        self._quick, self._careful = (graphed(s, model.device, self._generator) if capturable else s for s in searches)
         self._goal: Tensor | None = None
-        self._state: State | None = None
-        self._plan_ahead: Tensor | None = None
-        self._batch = torch.Size()
-        self._queue: list[np.ndarray] = []
-        self.decisions = 0
+        self.status = "idle"
 
     @classmethod
     def load(
@@ -73,53 +96,65 @@ class Agent:
     @torch.no_grad()
     def reset(self, goal: Observation) -> None:
         """Forget the past, and head for the observation `goal`."""
-        prepared, self._batch = self._fast.prepare(goal)
-        (self._goal,) = self._encode(*prepared)
-        self._state, self._plan_ahead, self._queue = None, None, []
-        self._generator.manual_seed(self._seed)
+        self._goal, batch = self._encode(goal)
+        self._restart(batch)
+        self.status = "idle"
+
+    def _decide(self, state: State) -> Plans:
+        require(self._goal is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
+        assert self._goal is not None
+        guess = state.latents.new_zeros(len(self._goal), self.planner.horizon, self.model.config.chunk)
+        if self.warm_start and self._plans is not None:
+            guess[:, :-1] = self._plans[:, 1:]
+        inputs = (state.latents, state.actions, self._goal)
+        plans, verdicts, mendable = self._quick(*inputs, guess)
+        if mendable.any():
+            some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
+            mended, after, _ = self._careful(*(x[some] for x in (*inputs, plans)))
+            plans[mendable], verdicts[mendable] = mended[mendable[some]], after[mendable[some]]
+        names = STATUSES[verdicts.cpu().numpy()].reshape(self._batch or ())
+        self.status = names if names.ndim else str(names)
+        return plans
+
+    def _search(
+        self, careful: bool, latents: Tensor, actions: Tensor, goal: Tensor, guess: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Plans, their verdicts, and which of them a careful search might mend."""
+        state, planner = State(latents, actions), self.planner
+        problem = self._problem(state, goal, self.cost)
+        if self.risk:
+            normal = self._engine.draw_noise((FUTURES, planner.horizon), self._generator)
+            cost, rows = CVaR(self.cost, self.risk), problem.rows // FUTURES
+            problem = replace(problem, dynamics=partial(self._futures, normal), cost=cost, rows=rows)
+        if careful or self.constraint:
+            problem = replace(problem, penalty=partial(self._penalty, careful))
+        if careful and isinstance(planner, SamplingPlanner):
+            planner = replace(planner, iterations=min(planner.iterations, CAREFUL_ITERATIONS))
+        plans = planner.plan(problem, self._generator, guess).actions
+        path = self._engine.predict(state, plans)
+        verdicts, mendable = (
+            torch.zeros_like(goal[:, 0], dtype=torch.long),
+            torch.zeros_like(goal[:, 0], dtype=torch.bool),
+        )
+        if self.cautious:
+            refused = self._engine.doubt(state, plans, path)[:, -1] > 1
+            lost, aimless = self._engine.is_unfamiliar(torch.stack([state.latent, goal]))
+            verdicts, mendable = (refused | aimless).long(), refused & ~lost
+        if self.constraint:
+            verdicts[holds(self.constraint, path).any(-1)] = 2
+        return plans, verdicts, mendable
+
+    def _futures(self, normal: Tensor, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
+        """Every candidate meets the same noise, so that luck does not rank them."""
+        return self._engine.futures(State(*start), candidates, normal)
 
     @torch.no_grad()
-    def act(self, observation: Observation) -> np.ndarray:
-        """The next raw action, within bounds. Call it at every step of the environment."""
-        require(self._goal is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
-        _, batch = checked_observation(observation, self.model.config.modalities)
-        require(batch == self._batch, f"The goal has the batch shape {tuple(self._batch)}, not {tuple(batch)}.")
-        if not self._queue:
-            raw = self.codec.to_raw(self._decide(observation)[:, :1]).transpose(0, 1).cpu().numpy()
-            raw = raw.reshape(len(raw), *batch, -1)
-            self._queue = list(raw[..., 0].astype(np.int64) if self.codec.space.choices else raw)
-        return self._queue.pop(0)
-
-    def _decide(self, observation: Observation) -> Float[Tensor, "problems horizon chunk"]:
-        assert self._goal is not None
-        (latent,) = self._encode(*self._fast.prepare(observation)[0])
-        guess = latent.new_zeros(len(latent), self.planner.horizon, self.codec.block * self.codec.space.width)
-        if self._state is None or self._plan_ahead is None:
-            self._state = State(latent[:, None], guess[:, :0])
-        else:
-            self._state = self._state.after(self._plan_ahead[:, 0], latent, self.model.config.predictor.history)
-            if self.warm_start:
-                guess[:, :-1] = self._plan_ahead[:, 1:]
-        (self._plan_ahead,) = self._search(self._state.latents, self._state.actions, self._goal, guess)
-        self.decisions += 1
-        return self._plan_ahead
-
-    def _plan(self, latents: Tensor, actions: Tensor, goal: Tensor, guess: Tensor) -> tuple[Tensor, ...]:
-        problem = Problem(
-            (latents, actions),
-            goal,
-            lambda start, chunks: self._fast.predict(State(*start), chunks),
-            self.cost,
-            *self.codec.bounds(),
-            self.codec.block,
-            discrete=bool(self.codec.space.choices),
-            rows=rows_at_once(self.model),
-        )
-        return (self.planner.plan(problem, self._generator, guess).actions,)
-
-
-def rows_at_once(model: WorldModel) -> int:
-    """Candidates per rollout: enough to fill a GPU, or few enough to stay in a CPU's cache."""
-    if model.device.type == "cuda":
-        return 16_384
-    return 320 if model.config.predictor.hidden > 512 else 1024
+    def _penalty(self, careful: bool, start: tuple[Tensor, ...], candidates: Candidates, latents: Latents) -> Costs:
+        """Among plans that are all refused or all in breach, the later and the milder the better."""
+        penalty = torch.zeros_like(candidates[:, :, 0, 0])
+        if self.constraint:
+            penalty += VIOLATION_PENALTY * holds(self.constraint, latents).flatten(2).float().mean(-1)
+        if careful:
+            doubt = self._engine.doubt(State(*start), candidates, latents.mean(2) if self.risk else latents)
+            penalty += REFUSAL_PENALTY * torch.where(doubt > 1, 1 + doubt.log(), 0).mean(-1)
+        return penalty

@@ -1,5 +1,6 @@
 """Costs score predicted trajectories against a goal latent. Lower is better."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -65,6 +66,18 @@ class Hybrid:
         """Each cost relative to its present value, since one plan has no z-score."""
         first, second = (cost(latents, goal).sqrt() for cost in (self.first, self.second))
         return torch.stack([first / first.detach(), self.weight**0.5 * second / second.detach()], -1)
+
+
+@dataclass(frozen=True)
+class CVaR:
+    """The mean of a cost over the worst `share` of each candidate's sampled futures. A share of 1 is risk-neutral."""
+
+    cost: Cost
+    share: float
+
+    def __call__(self, futures: Float[Tensor, "problems samples futures horizon latent"], goal: Tensor) -> Costs:
+        costs = self.cost(futures.flatten(1, 2), goal).unflatten(1, futures.shape[1:3])
+        return costs.topk(math.ceil(self.share * costs.shape[-1])).values.mean(-1)
 
 
 def _z_score(costs: Costs) -> Costs:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from plannable.planning.gradients import GaussNewton, GradientDescent
+from plannable.planning.mcts import MCTS
 from plannable.planning.problem import Planner
 from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
@@ -11,6 +12,7 @@ PLANNERS: dict[str, Callable[..., Planner]] = {
     "cem": CEM,
     "icem": ICEM,
     "mppi": MPPI,
+    "mcts": MCTS,
     "gradient": GradientDescent,
     "gauss_newton": GaussNewton,
 }

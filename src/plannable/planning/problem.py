@@ -15,6 +15,7 @@ from plannable.runtime.errors import require, require_positive
 Candidates = Float[Tensor, "problems samples horizon chunk"]
 Latents = Float[Tensor, "problems samples horizon latent"]
 Costs = Float[Tensor, "problems samples"]
+Dynamics = Callable[[tuple[Tensor, ...], Candidates], Latents]
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Problem:
 
     start: tuple[Tensor, ...]  # whatever `dynamics` starts from, each with the problems on its first axis
     goal: Float[Tensor, "problems latent"]
-    dynamics: Callable[[tuple[Tensor, ...], Candidates], Latents]
+    dynamics: Dynamics
     cost: Callable[[Latents, Float[Tensor, "problems latent"]], Costs]
     low: Float[Tensor, "action"]
     high: Float[Tensor, "action"]
     block: int = 1
     discrete: bool = False  # each action is then one-hot
     rows: int = 4096  # candidates that are rolled out at once, which bounds memory
+    penalty: Callable[[tuple[Tensor, ...], Candidates, Latents], Costs] | None = None  # added to the cost
 
     @property
     def bounds(self) -> tuple[Float[Tensor, "chunk"], Float[Tensor, "chunk"]]:
@@ -53,8 +55,13 @@ class Problem:
     def score(self, candidates: Candidates) -> Costs:
         """A candidate whose cost is not a number ranks last."""
         groups = self.groups(candidates.shape[1])
-        costs = [self.cost(group.predict(candidates[some]), group.goal) for some, group in groups]
+        costs = [group._total(candidates[some]) for some, group in groups]
         return concatenate(costs, 0).nan_to_num(torch.inf, torch.inf)
+
+    def _total(self, candidates: Candidates) -> Costs:
+        latents = self.predict(candidates)
+        costs = self.cost(latents, self.goal)
+        return costs + self.penalty(self.start, candidates, latents) if self.penalty else costs
 
 
 def one_hot_of(scores: Float[Tensor, "*batch block choices"]) -> Float[Tensor, "*batch chunk"]:

@@ -32,6 +32,7 @@ class Section:
     text: str
     pictures: Sequence[Picture] = ()
     table: Sequence[Sequence[str]] = ()  # its first row is the header
+    columns: int = 3  # of pictures, on a wide screen
 
 
 def new_plot(width: float = 4.4, height: float = 3.0) -> Axes:

@@ -10,6 +10,7 @@ from torch import Tensor
 from plannable.model.distances import DistanceHead
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import autocast
+from plannable.training.calibration import affordable
 from plannable.training.loop import Losses, Objective
 from plannable.training.table import LatentTable, draw, uniform_below
 
@@ -23,8 +24,7 @@ IMAGINED_CHUNKS, IMAGINED_WINDOWS = 3, 30_000
 @torch.no_grad()
 def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent"]:
     """The table's latents, with a sample of them replaced by their predictions from 1 to 3 chunks before."""
-    large = model.config.predictor.projector and model.device.type == "cpu"
-    windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, IMAGINED_WINDOWS // (8 if large else 1))
+    windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, affordable(model, IMAGINED_WINDOWS))
     imagined = table.latents.clone()
     for rows in windows.split(1024):
         with autocast(model.device):

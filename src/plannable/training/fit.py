@@ -17,6 +17,7 @@ from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
 from plannable.runtime.progress import Progress, silent
+from plannable.training.calibration import DecoderObjective, NoiseObjective, calibrate, remember
 from plannable.training.config import FitConfig
 from plannable.training.costs import ReachObjective, TRMObjective, imagine
 from plannable.training.loop import Budget, Objective, Trainer
@@ -100,19 +101,26 @@ def fit_parts(
         model.fitted[name] = part = DistanceHead(model.config.latent, unit=unit).to(model.device)
         return part
 
-    short = SHORT_HORIZON * model.action_block
+    short, noise = SHORT_HORIZON * model.action_block, NoiseObjective(model, train)
+    model.fitted["noise"] = noise.head
+    model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
     jobs: dict[str, tuple[Objective, float, float]] = {  # objective, share of the steps, learning rate
         "reach": (ReachObjective(head("reach", 20.0), train, imagined), 1.0, 2e-3),
+        "noise": (noise, 1 / 3, 4e-3),
         "trm": (TRMObjective(head("trm"), train, imagined, None, shuffled=False), 1 / 3, 1e-3),
         "trm_shuffled": (TRMObjective(head("trm_shuffled"), train, imagined, None, shuffled=True), 1 / 3, 1e-3),
         "trm_short": (TRMObjective(head("trm_short"), train, imagined, short, shuffled=False), 1 / 3, 1e-3),
     }
-    remaining = sum(share for _, share, _ in jobs.values()) + 0.1  # and a little for what follows
+    if model.config.sensors:
+        decoder = DecoderObjective(model, train, model.config.sensors)
+        model.fitted["decoder"], jobs["decoder"] = decoder.head, (decoder, 1 / 2, 4e-3)
+    remaining = sum(share for _, share, _ in jobs.values()) + 0.6  # and some for calibration
     for name, (objective, share, rate) in jobs.items():
         budget = Budget(math.ceil(share * config.steps), clock.share(share / remaining))
         Trainer(objective, rate, 1e-4, config.seed).finish(budget, f"fit {name}", progress)
         remaining -= share
     model.eval().requires_grad_(False)
+    model.record["held_out"] |= calibrate(model, held)
 
 
 def _matched(model: WorldModel, corpus: Corpus) -> Corpus:

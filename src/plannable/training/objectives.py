@@ -81,7 +81,7 @@ class PLDMObjective(JointObjective):
     def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
         super().__init__(model, config, recipe)
         shape = model.config
-        self.inverse = mlp(2 * shape.latent, 128, shape.action_block * shape.action_width)
+        self.inverse = mlp(2 * shape.latent, 128, shape.chunk)
         self.weights = {
             **self.weights,
             "variance": 4.0,

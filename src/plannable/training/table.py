@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -102,6 +103,10 @@ class LatentTable:
         """The normalised chunk of actions that leaves each row."""
         steps = rows[..., None] + torch.arange(self.block, device=rows.device)
         return self.codec.to_chunks(self.actions[steps])[..., 0, :]
+
+    def readings(self, names: Iterable[str]) -> Float[Tensor, "rows sensors"]:
+        columns = [self.corpus.observations[name].take(self.corpus.rows()) for name in names]
+        return torch.from_numpy(np.concatenate(columns, 1)).to(self.latents.device)
 
     def state(self, rows: Int[Tensor, "n frames"]) -> State:
         return State(self.latents[rows], self.chunks(rows[:, :-1]))

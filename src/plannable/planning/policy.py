@@ -1,0 +1,80 @@
+"""What agents share: observations in, one raw action out per step, and a decision after every chunk."""
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from plannable.model.inputs import Observation, checked_observation
+from plannable.model.state import State
+from plannable.model.world_model import WorldModel
+from plannable.planning.costs import Cost
+from plannable.planning.problem import Candidates, Dynamics, Problem
+from plannable.runtime.errors import require
+from plannable.runtime.graphs import graphed
+
+Plans = Float[Tensor, "problems horizon chunk"]
+
+
+class ChunkedPolicy:
+    """Give it a batch of observations, and it drives that many environments at once."""
+
+    _batch: torch.Size | None
+    _state: State | None
+    _plans: Plans | None
+    _queue: list[np.ndarray]  # what remains of the chunk being followed
+
+    def __init__(self, model: WorldModel, engine: WorldModel, seed: int) -> None:
+        """`engine` does the computing: the model itself, or its tuned copy."""
+        self.model, self.codec, self.decisions = model, model.codec, 0
+        self._engine, self._seed = engine, seed
+        self._generator = torch.Generator(model.device)
+        self._encoder = graphed(lambda *inputs: (engine.encoder(*inputs),), model.device)
+        self._restart(None)
+
+    @torch.no_grad()
+    def act(self, observation: Observation) -> np.ndarray:
+        """The next raw action, within bounds. Call it at every step of the environment."""
+        _, batch = checked_observation(observation, self.model.config.modalities)
+        require(
+            self._batch is None or batch == self._batch,
+            f"The agent was reset with the batch shape {tuple(self._batch or ())}, not {tuple(batch)}.",
+        )
+        if not self._queue:
+            latent = self._encode(observation)[0]
+            if self._state is None or self._plans is None:
+                self._state = State(latent[:, None], latent.new_zeros(len(latent), 0, self.model.config.chunk))
+            else:
+                self._state = self._state.after(self._plans[:, 0], latent, self.model.config.predictor.history)
+            self._batch, self._plans = batch, self._decide(self._state)
+            self.decisions += 1
+            raw = (
+                self.codec.to_raw(self._plans[:, :1])
+                .transpose(0, 1)
+                .cpu()
+                .numpy()
+                .reshape(self.codec.block, *batch, -1)
+            )
+            self._queue = list(raw[..., 0].astype(np.int64) if self.codec.space.choices else raw)
+        return self._queue.pop(0)
+
+    def _decide(self, state: State) -> Plans:
+        raise NotImplementedError
+
+    def _restart(self, batch: torch.Size | None) -> None:
+        self._batch, self._state, self._plans, self._queue = batch, None, None, []
+        self._generator.manual_seed(self._seed)
+
+    def _encode(self, observation: Observation) -> tuple[Float[Tensor, "problems latent"], torch.Size]:
+        prepared, batch = self._engine.prepare(observation)
+        return self._encoder(*prepared)[0], batch
+
+    def _predict(self, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
+        return self._engine.predict(State(*start[:2]), candidates)
+
+    def _problem(self, state: State, goal: Tensor, cost: Cost, dynamics: Dynamics | None = None) -> Problem:
+        """Candidates per rollout are enough to fill a GPU, or few enough to stay in a CPU's cache."""
+        rows = 16_384 if goal.is_cuda else 320 if self.model.config.predictor.hidden > 512 else 1024
+        low, high = self.codec.bounds()
+        start, discrete = (state.latents, state.actions), bool(self.codec.space.choices)
+        return Problem(start, goal, dynamics or self._predict, cost, low, high, self.codec.block, discrete, rows)

@@ -15,7 +15,7 @@ def decision_times(agent, goals=40):
     for start, goal in zip(suite.starts, suite.goals, strict=True):
         agent.reset(env.reset(options={"state": goal})[0])
         observation, actions = env.reset(options={"state": start, "goal": goal})[0], []
-        for _ in range(suite.budget):
+        for _ in range(suite.budgets.max()):
             before = agent.decisions
             taken = seconds(lambda a=actions, o=observation: a.append(agent.act(o)))
             if agent.decisions > before:

@@ -117,15 +117,15 @@ def bands(folder, seed):
 
 
 def risk(folder, seed):
-    model, _ = trained(folder, "cliff", "cliff", 2000, 1500, seed)
+    model, _ = trained(folder, "cliff", "cliff", 2000, 800, seed)
     header("Agent", "Failed", "Fell", "Median steps to the goal")
-    for name, share in (("default", None), ("risk=1", 1.0), ("risk=0.25", 0.25)):
-        outcome = plannable.evaluate(model, "cliff", "edge", risk=share, goals=200, seed=seed).outcome
+    for name, share in (("default", None), ("risk=0.25", 0.25)):
+        outcome = plannable.evaluate(model, "cliff", "edge", risk=share, goals=100, seed=seed).outcome
         fell = Cliff().fallen(outcome.paths[:, -1])
         row(name, rate(~outcome.success), rate(fell), np.median(outcome.steps[outcome.success]))
 
 
-def exploration(folder, seed, runs=20, limit=20_000):
+def exploration(folder, seed, runs=20, limit=8_000):
     """Steps until a run has visited half of the other room's 16 px cells."""
     left, rng = Fenced(lambda states: states[:, 0] > 100), np.random.default_rng(seed)
     model, _ = trained(folder, "left", left, room_demo.EPISODES, room_demo.STEPS, seed)
@@ -152,7 +152,11 @@ def exploration(folder, seed, runs=20, limit=20_000):
         row(name, f"{np.median(steps):.0f}", "{:.0f} to {:.0f}".format(*np.quantile(steps, [0.25, 0.75])))
 
 
-def main(studies: tuple[str, ...] = ("refusal", "bands", "risk", "exploration"), seed: int = 0, folder: Path = Path("runs/uncertainty")):
+def main(
+    studies: tuple[str, ...] = ("refusal", "bands", "risk", "exploration"),
+    seed: int = 0,
+    folder: Path = Path("runs/uncertainty"),
+):
     """Models that are already in `folder` are reused."""
     print(hardware())
     with torch.no_grad():

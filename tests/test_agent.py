@@ -46,7 +46,7 @@ def test_misuse_is_named(room_model):
 
 def test_suites_follow_their_definitions():
     detour, hard = make_suite("tworoom", "detour"), make_suite("plannable/TwoRoom-v0", "hard")
-    assert (len(detour), len(hard), hard.budget) == (100, 100, 100)
+    assert (len(detour), len(hard), hard.budgets.max()) == (100, 100, 100)
     for starts, goals in ((detour.starts, detour.goals), (hard.starts[:50], hard.goals[:50])):
         route = route_length(starts, goals)
         assert ((starts[:, 0] < 112) != (goals[:, 0] < 112)).all()

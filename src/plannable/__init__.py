@@ -24,6 +24,7 @@ _EXPORTS = {
     "planning.agent": ("Agent",),
     "planning.exploring": ("Explorer",),
     "planning.mcts": ("MCTS",),
+    "planning.planners": ("Strategy",),
     "planning.problem": ("Plan", "Problem"),
     "planning.sampling": ("CEM", "ICEM", "MPPI"),
     "planning.gradients": ("GaussNewton", "GradientDescent"),
@@ -36,6 +37,8 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
 gymnasium.register("plannable/TwoRoom-v0", "plannable.envs.tworoom:TwoRoomEnv")
+gymnasium.register("plannable/Maze-v0", "plannable.envs.maze:MazeEnv")
+gymnasium.register("plannable/PushT-v0", "plannable.envs.pusht.env:PushTEnv")
 gymnasium.register("plannable/Dose-v0", "plannable.envs.dose:DoseEnv")
 gymnasium.register("plannable/Cliff-v0", "plannable.envs.cliff:CliffEnv")
 

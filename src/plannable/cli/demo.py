@@ -12,11 +12,13 @@ from plannable.runtime.progress import Progress
 class Demo(Command):
     """Collect, train, evaluate and write a report, all from scratch."""
 
-    env: Positional[Literal["tworoom", "dose"]] = "tworoom"
+    env: Positional[Literal["tworoom", "pusht", "dose"]] = "tworoom"
     out: Path = Path("plannable-demo")
     """Gets data/, model/, results.json and report.html."""
+    demos: Path | None = None
+    """For pusht: demonstrations to replay, as Zarr or a dataset. The last 18% supply the goals."""
     scale: float = 1.0
-    """Multiplies the episodes, the training steps and the goals."""
+    """Multiplies the episodes, the training and the goals."""
     seed: int = 0
     overwrite: Overwrite = False
     device: Device = "auto"
@@ -25,7 +27,14 @@ class Demo(Command):
         from plannable.demo.running import run_demo
 
         return run_demo(
-            self.env, self.out, self.scale, self.seed, overwrite=self.overwrite, device=self.device, progress=progress
+            self.env,
+            self.out,
+            self.scale,
+            self.seed,
+            demos=self.demos,
+            overwrite=self.overwrite,
+            device=self.device,
+            progress=progress,
         )
 
     def summarise(self, output: Output) -> str:

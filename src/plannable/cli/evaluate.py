@@ -14,16 +14,21 @@ class Evaluate(Command):
 
     model: Positional[Path]
     env: str
-    """tworoom or cliff."""
+    """tworoom, maze, pusht, dose or cliff."""
     suite: str
-    """detour or hard for tworoom, and edge for cliff."""
+    """detour or hard for tworoom, far for maze, edge for cliff, or goN (such as go50) for any."""
     cost: str | None = None
-    """reach, latent, trm, hybrid, trm_shuffled, trm_short or oracle. By default the model's best."""
+    """reach, latent, trm, hybrid, task, trm_shuffled, trm_short, hybrid_shuffled or oracle."""
     planner: str | None = None
-    """cem, icem, mppi, mcts, gradient or gauss_newton."""
+    """cem, guided, hierarchical, prior, icem, mppi, mcts, gradient or gauss_newton."""
     risk: float | None = None
     """Score plans by this worst share of their sampled futures, such as 0.25."""
-    goals: int = 100
+    goals: int | None = None
+    """By default 200 for goN, and otherwise 100."""
+    data: Path | None = None
+    """For goN: the dataset or source whose states give the goals. By default, fresh scripted episodes."""
+    episodes: tuple[int, int] | None = None
+    """The first episode of --data to use, and the one after the last."""
     seed: int = 0
     """Picks the goals."""
     out: Path | None = None
@@ -44,6 +49,8 @@ class Evaluate(Command):
             cost=self.cost,
             planner=self.planner,
             risk=self.risk,
+            data=self.data,
+            episodes=range(*self.episodes) if self.episodes else None,
             goals=self.goals,
             seed=self.seed,
             device=self.device,

@@ -30,12 +30,11 @@ class Column:
         if out is None:
             out = np.empty((*rows.shape, *self.row_shape), self.dtype)
         flat, slots = rows.ravel(), out.reshape(-1, *self.row_shape)
-        if len(self.parts) == 1:
-            np.take(self.parts[0], flat, axis=0, out=slots, mode="clip")  # "raise" would buffer
-            return out
         owners = np.searchsorted(self._starts, flat, side="right") - 1
         local = flat - self._starts[owners]
-        if slots[:1].nbytes > 1024:
+        if len(flat) and (owners == owners[0]).all():
+            np.take(self.parts[owners[0]], local, axis=0, out=slots, mode="clip")  # "raise" would buffer
+        elif slots[:1].nbytes > 1024:
             for slot, (owner, row) in enumerate(zip(owners.tolist(), local.tolist(), strict=True)):
                 slots[slot] = self.parts[owner][row]
         else:

@@ -1,7 +1,7 @@
 """Recognise a foreign dataset, and stream it into the store."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from plannable.data.episode import PIXELS, Episode, is_image
 from plannable.data.images import shrink_to_store
 from plannable.data.readers import diffusion_policy
 from plannable.data.readers.source import ColumnChoice, Source
-from plannable.data.store import Dataset, write_dataset
+from plannable.data.store import MANIFEST, Dataset, write_dataset
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
@@ -75,6 +75,19 @@ def import_dataset(
         "unused_columns": [name for name in source.shapes if name not in used],
     }
     return write_dataset(stream(), out, origin=origin, overwrite=overwrite)
+
+
+def logged_motion(path: StrPath) -> list[Episode]:
+    """The states and actions of a dataset or a foreign source, without reading any frame of the latter."""
+    if (Path(path) / MANIFEST).exists():
+        episodes = list(Dataset(path))
+    else:
+        source = open_source(path)
+        choice = ColumnChoice().resolve(source)
+        choice = replace(choice, observe=(choice.state,) if choice.state else ())
+        episodes = [_episode(source, choice, index) for index in range(len(source.lengths))]
+    require(episodes[0].state is not None, f"{path} logs no state, so an environment cannot be set to its frames.")
+    return episodes
 
 
 def _episode(source: Source, choice: ColumnChoice, index: int) -> Episode:

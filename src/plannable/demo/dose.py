@@ -1,20 +1,29 @@
 """Dose: the futures of three doses from one state, one of which lies outside the data."""
 
-import numpy as np
+import math
 
-from plannable.demo.study import Study
+import numpy as np
+import torch
+
+from plannable.demo.study import Setup, Study
 from plannable.envs.dose import HIGH_DOSE, LOW_DOSE, SENSORS, TARGET_DOSE, Dose
 from plannable.model.world_model import WorldModel
 from plannable.report.forecasts import forecast_section
+from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress
+from plannable.training.config import TrainConfig
 
-EPISODES, STEPS = 600, 1500
+EPISODES, STEPS = 600, 800
 CHUNKS = 8
 START = np.array([[1.2, 0.15, 0.06]], np.float32)
 DOSES = {"low": LOW_DOSE, "target": TARGET_DOSE, "high": HIGH_DOSE}
 
 
-def study(model: WorldModel, scale: float, progress: Progress) -> Study:
+def setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:
+    return Setup(Dose(), math.ceil(scale * EPISODES), TrainConfig(steps=math.ceil(scale * STEPS)))
+
+
+def study(model: WorldModel, scale: float, demos: StrPath | None, progress: Progress) -> Study:
     readings = Dose().observe(START, 0, np.random.default_rng(0))[0]
     state, steps = model.encode(readings), CHUNKS * model.action_block
     forecasts = {

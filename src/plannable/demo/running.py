@@ -1,10 +1,10 @@
 """What the demos share: collect, train, study the model, and write the report."""
 
-import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plannable.demo import dose, tworoom
+from plannable.demo import dose, pusht, tworoom
 from plannable.envs.collection import collect
 from plannable.model import checkpoint
 from plannable.report.page import write_report
@@ -13,10 +13,9 @@ from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.files import StrPath, check_free, write_json
 from plannable.runtime.progress import Progress, silent
-from plannable.training.config import TrainConfig
 from plannable.training.train import train
 
-DEMOS = {"tworoom": tworoom, "dose": dose}
+DEMOS = {"tworoom": tworoom, "pusht": pusht, "dose": dose}
 
 
 def run_demo(
@@ -25,6 +24,7 @@ def run_demo(
     scale: float = 1.0,
     seed: int = 0,
     *,
+    demos: StrPath | None = None,
     overwrite: bool = False,
     device: str = "auto",
     progress: Progress = silent,
@@ -32,16 +32,17 @@ def run_demo(
     demo, out = DEMOS[env], Path(out)
     report, results = out / "report.html", out / "results.json"
     require_positive(scale=scale)
-    config = TrainConfig(steps=math.ceil(scale * demo.STEPS), seed=seed)
+    require(demos is None or env == "pusht", "Only the pusht demo takes --demos.")
+    setup = demo.setup(pick_device(device), scale, demos)
+    config = replace(setup.training, seed=seed)
     config.check()
-    pick_device(device)
     check_free(out / "model", checkpoint.MANIFEST, overwrite)
     for path in (report, results):
         require(overwrite or not path.exists(), f"{path} already exists. Pass --overwrite, or choose another --out.")
-    episodes = max(10, round(scale * demo.EPISODES))
-    data = collect(env, out / "data", episodes, seed=seed, overwrite=overwrite, progress=progress)
+    episodes = max(10, setup.episodes)
+    data = collect(setup.simulator, out / "data", episodes, seed=seed, overwrite=overwrite, progress=progress)
     model = train(data, out / "model", config, overwrite=overwrite, device=device, progress=progress)
-    study = demo.study(model, scale, progress)
+    study = demo.study(model, scale, demos, progress)
     write_json(results, study.results)
     write_report(report, study.title, study.summary, [*study.sections, training_section(model)])
     return {"report": str(report), "summary": study.summary, "held_out": model.record["held_out"], **study.results}

@@ -2,18 +2,27 @@
 
 import math
 
-from plannable.demo.study import Study
+import torch
+
+from plannable.demo.study import Setup, Study
+from plannable.envs.tworoom import TwoRoom
 from plannable.evaluation.evaluate import evaluate
 from plannable.model.world_model import WorldModel
 from plannable.report import tworoom
 from plannable.report.success import success_section
+from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress
+from plannable.training.config import TrainConfig
 
-EPISODES, STEPS = 1000, 1500
+EPISODES, STEPS = 1000, 800
 COSTS = ("reach", "hybrid", "trm", "latent")
 
 
-def study(model: WorldModel, scale: float, progress: Progress) -> Study:
+def setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:
+    return Setup(TwoRoom(), math.ceil(scale * EPISODES), TrainConfig(steps=math.ceil(scale * STEPS)))
+
+
+def study(model: WorldModel, scale: float, demos: StrPath | None, progress: Progress) -> Study:
     goals = min(100, math.ceil(100 * scale))
     detour = {cost: evaluate(model, "tworoom", "detour", cost=cost, goals=goals, progress=progress) for cost in COSTS}
     hard = [evaluate(model, "tworoom", "hard", cost=cost, goals=goals, progress=progress) for cost in COSTS]

@@ -9,7 +9,7 @@ from plannable.envs.simulator import Actions, Behaviour, Simulator, SimulatorEnv
 SIZE = np.array([10.0, 5.0], np.float32)
 SPEED = 0.4
 PIT_FROM, PIT_TO, PIT_TOP = 2.5, 7.5, 1.0
-GUSTS_TOP, GUST = 2.5, 0.22  # gusts blow across the strip above the pit, with this deviation per step
+GUSTS_TOP, GUST = 3.0, 0.45  # gusts blow across the strip above the pit, with this deviation per step
 
 
 class Cliff(Simulator):
@@ -28,7 +28,7 @@ class Cliff(Simulator):
         return states
 
     def step(self, states: States, actions: Actions, rng: np.random.Generator) -> States:
-        moved = states + SPEED * np.clip(actions, -1, 1)
+        moved = states + SPEED * actions / np.maximum(1, np.linalg.norm(actions, axis=1, keepdims=True))
         moved[:, 1] += GUST * _below(states, GUSTS_TOP) * rng.normal(size=len(states))
         moved = np.clip(moved, 0, SIZE)
         moved[self.fallen(moved), 1] = 0

@@ -2,11 +2,19 @@
 
 from plannable.envs.cliff import Cliff
 from plannable.envs.dose import Dose
+from plannable.envs.maze import Maze
+from plannable.envs.pusht.env import PushT
 from plannable.envs.simulator import Simulator
 from plannable.envs.tworoom import TwoRoom
 from plannable.runtime.errors import require
 
-SIMULATORS: dict[str, type[Simulator]] = {"tworoom": TwoRoom, "dose": Dose, "cliff": Cliff}
+SIMULATORS: dict[str, type[Simulator]] = {
+    "tworoom": TwoRoom,
+    "maze": Maze,
+    "pusht": PushT,
+    "dose": Dose,
+    "cliff": Cliff,
+}
 
 
 def short_name(env: str) -> str:

@@ -25,6 +25,8 @@ class Simulator(ABC):
     modality: ClassVar[str] = PIXELS
     episode_steps: ClassVar[int] = 100  # of a collected episode
     training_size: ClassVar[int] = 64  # pixels a side, when collecting
+    velocities: ClassVar[int] = 0  # the last values of a state, which no single frame shows
+    slow: ClassVar[bool] = False  # whether collecting is worth several processes
 
     @abstractmethod
     def sample_states(self, count: int, rng: np.random.Generator) -> States: ...
@@ -42,6 +44,23 @@ class Simulator(ABC):
     @abstractmethod
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
         """A fresh logging policy for `count` episodes."""
+
+    def begin(self, count: int, rng: np.random.Generator) -> tuple[States, Behaviour]:
+        """The first states of `count` logged episodes, and their policy."""
+        return self.sample_states(count, rng), self.behaviour(count, rng)
+
+    def is_worth_reaching(self, starts: States, goals: States) -> Bool[np.ndarray, "n"]:
+        """Which pairs of logged states make a real task."""
+        return np.ones(len(starts), bool)
+
+    def at_rest(self, states: States) -> States:
+        """Whole states with no velocity, from logged ones that may lack it."""
+        known = len(self.state_names) - self.velocities
+        require(
+            states.shape[1] in (known, len(self.state_names)),
+            f"A state has {states.shape[1]} values, but this environment's are {', '.join(self.state_names)}.",
+        )
+        return np.pad(states[:, :known], ((0, 0), (0, self.velocities))).astype(np.float32)
 
     def size_for(self, modalities: Mapping[str, tuple[int, ...]], action_width: int) -> int:
         """The size at which to draw frames for a model, once it is known to fit this environment."""
@@ -77,8 +96,7 @@ class SimulatorEnv(gym.Env[np.ndarray, np.ndarray]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        names = self.simulator.state_names
-        given = {key: _row(value, len(names), key) for key, value in (options or {}).items()}
+        given = {key: self._state_of(value, key) for key, value in (options or {}).items()}
         self._state = given.get("state", self.simulator.sample_states(1, self.np_random))
         self._goal = given.get("goal")
         return self._observe(), {"state": self._state[0].copy()}
@@ -91,6 +109,10 @@ class SimulatorEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def render(self) -> Any:
         return self._observe() if self.render_mode == "rgb_array" else None
+
+    def _state_of(self, given: Any, name: str) -> States:
+        row = _row(given, np.size(given), name)
+        return row if row.size == len(self.simulator.state_names) else self.simulator.at_rest(row)
 
     def _observe(self) -> np.ndarray:
         return self.simulator.observe(self._state, self.image_size, self.np_random)[0]

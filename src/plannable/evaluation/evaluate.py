@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from plannable.data.episode import Episode
+from plannable.data.importing import logged_motion
 from plannable.evaluation import runner
 from plannable.evaluation.runner import Outcome
 from plannable.evaluation.statistics import Estimate, paired_difference, rate
@@ -11,8 +13,7 @@ from plannable.evaluation.suites import Suite, make_suite
 from plannable.model.checkpoint import load
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
-from plannable.planning.planners import make_planner
-from plannable.planning.problem import Planner
+from plannable.planning.planners import Planning, Strategy, make_strategy
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
@@ -60,27 +61,39 @@ def evaluate(
     suite: str,
     *,
     cost: str | None = None,
-    planner: str | Planner | None = None,
+    planner: Planning = None,
     risk: float | None = None,
-    goals: int = 100,
+    goals: int | None = None,
+    data: StrPath | None = None,
+    episodes: range | None = None,
     seed: int = 0,
     device: str = "auto",
     progress: Progress = silent,
 ) -> Result:
     """Evaluate a model, or an agent as it is. `seed` picks the goals; the cost "oracle" uses no model."""
-    tasks = make_suite(env, suite, seed, goals)
     if isinstance(model, Agent):
         require(cost is planner is risk is None, "An agent has its own cost, planner and risk.")
     elif not isinstance(model, WorldModel):
         model = load(model, device)
+    trained_on = (model.model if isinstance(model, Agent) else model).record.get("train_keys", ())
+    tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, set(trained_on)))
     if cost == ORACLE:
         require(tasks.env == "tworoom", "Only tworoom has an oracle.")
         assert isinstance(model, WorldModel)
-        search = make_planner(planner)
+        strategy = Strategy(search := make_strategy(planner, model).search)
+        assert search is not None
         controller = runner.tworoom_oracle(search, model.action_block)
     else:
         agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
-        cost, search, controller = agent.cost_name, agent.planner, runner.observing(agent)
+        cost, strategy, controller = agent.cost_name, agent.strategy, runner.observing(agent)
     outcome = runner.run(tasks, controller, f"{suite} with {cost}", progress)
     baselines = {"random": runner.run(tasks, runner.random_actions), "do_nothing": runner.run(tasks, runner.do_nothing)}
-    return Result(tasks, cost, repr(search), outcome, baselines)
+    return Result(tasks, cost, repr(strategy), outcome, baselines)
+
+
+def _unseen(data: StrPath, episodes: range | None, trained_on: set[str]) -> list[Episode]:
+    logged = logged_motion(data)
+    chosen = [logged[i] for i in episodes or range(len(logged)) if 0 <= i < len(logged)]
+    unseen = [episode for episode in chosen if episode.key() not in trained_on]
+    require(unseen, f"{data} has no episodes in that range that the model was not trained on.")
+    return unseen

@@ -17,8 +17,10 @@ from plannable.planning.costs import AlongPlan
 from plannable.planning.problem import Planner, Problem
 from plannable.runtime.progress import Progress, silent
 
-Controller = Callable[[Simulator, States, np.random.Generator], Callable[[States], Actions]]
-"""From a simulator and the goals, a function from states to actions."""
+Act = Callable[[States, Bool[np.ndarray, "n"]], Actions]
+"""From the states, and which of the runs still count, to actions."""
+Controller = Callable[[Simulator, States, np.random.Generator], Act]
+"""From a simulator and the goals, the function that acts."""
 
 
 @dataclass(frozen=True)
@@ -32,40 +34,51 @@ def run(suite: Suite, controller: Controller, task: str = "evaluate", progress: 
     simulator, rng = make_simulator(suite.env), np.random.default_rng(suite.seed)
     act = controller(simulator, suite.goals, np.random.default_rng([suite.seed, 1]))
     states, paths = suite.starts, [suite.starts]
-    success, steps = np.zeros(len(suite), bool), np.zeros(len(suite), int)
-    while len(paths) <= suite.budget and not success.all():
-        states = np.where(success[:, None], states, simulator.step(states, act(states), rng))
-        steps += ~success
-        success |= simulator.reached(states, suite.goals)
-        paths.append(states)
-        progress(task, 1.0 if success.all() else (len(paths) - 1) / suite.budget, f"{success.sum()} reached")
+    success, steps, budget = np.zeros(len(suite), bool), np.zeros(len(suite), int), suite.budgets.max()
+    while not (over := success | (steps == suite.budgets)).all():
+        progress(task, steps.max() / budget, f"{success.sum()} reached")
+        states = simulator.step(states, act(states, ~over), rng)  # finished runs go on unrecorded
+        steps += ~over
+        success |= ~over & simulator.reached(states, suite.goals)
+        paths.append(np.where(over[:, None], paths[-1], states))
+    progress(task, 1.0, f"{success.sum()} reached")
     return Outcome(success, steps, np.stack(paths, 1))
 
 
 def observing(agent: Agent) -> Controller:
     """The agent, which gets observations and nothing else. Frames are drawn at the size that it resizes to."""
 
-    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
         size = simulator.size_for(agent.model.config.modalities, agent.model.config.action_width)
         agent.reset(simulator.observe(goals, size, rng))
-        return lambda states: agent.act(simulator.observe(states, size, rng))
+        driven = np.ones(len(goals), bool)
+
+        def act(states: States, live: np.ndarray) -> Actions:
+            if agent.model.device.type == "cpu":  # on a GPU, a graph of one shape is worth more
+                agent.narrow(live[driven])
+                driven[:] = live
+            actions = np.zeros((len(states), len(simulator.action_space.low)), np.float32)
+            actions[driven] = agent.act(simulator.observe(states[driven], size, rng))
+            return actions
+
+        return act
 
     return start
 
 
-def random_actions(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+def random_actions(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
     space = simulator.action_space
-    return lambda states: rng.uniform(space.low, space.high, (len(states), len(space.low)))
+    return lambda states, live: rng.uniform(space.low, space.high, (len(states), len(space.low)))
 
 
-def do_nothing(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
-    return lambda states: np.zeros((len(states), len(simulator.action_space.low)))
+def do_nothing(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
+    return lambda states, live: np.zeros((len(states), len(simulator.action_space.low)))
 
 
 def tworoom_oracle(planner: Planner, block: int) -> Controller:
     """The same search, on the true simulator with the true route length: what a perfect model would reach."""
 
-    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Callable[[States], Actions]:
+    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
         generator = torch.Generator().manual_seed(0)
         queue: list[Tensor] = []
 
@@ -77,7 +90,7 @@ def tworoom_oracle(planner: Planner, block: int) -> Controller:
 
         cost = AlongPlan(lambda states, goal: torch.from_numpy(route_length(states.numpy(), goal.numpy())))
 
-        def act(states: States) -> Actions:
+        def act(states: States, live: np.ndarray) -> Actions:
             if not queue:
                 bound = torch.ones(2)
                 problem = Problem((torch.tensor(states),), torch.tensor(goals), dynamics, cost, -bound, bound, block)

@@ -1,16 +1,21 @@
 """Seeded sets of starts and goals. None holds a goal that is solved at its start."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
+from plannable.data.episode import Episode
 from plannable.envs.cliff import PIT_FROM, PIT_TO, PIT_TOP
+from plannable.envs.collection import play
+from plannable.envs.maze import route_steps
 from plannable.envs.registry import make_simulator, short_name
 from plannable.envs.simulator import Simulator, States
-from plannable.envs.tworoom import WALL, route_length
+from plannable.envs.tworoom import GOAL_RADIUS, SPEED, WALL, route_length
+from plannable.model.config import MAX_CHUNKS
 from plannable.runtime.errors import require, require_positive
 
 MAX_GOALS = 10_000
@@ -24,13 +29,13 @@ class Suite:
     seed: int
     starts: States
     goals: States
-    budget: int  # environment steps
+    budgets: Int[np.ndarray, "goals"]  # environment steps
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "starts": self.starts.tolist(), "goals": self.goals.tolist()}
+        return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
 
 
 def _detour(starts: States, goals: States) -> np.ndarray:
@@ -52,22 +57,60 @@ def _along_the_cliff(starts: States, goals: States) -> np.ndarray:
     return (ends[0] < PIT_FROM - 1) & (ends[1] > PIT_TO + 1) & (heights < 0.3).all(0)
 
 
+def _past_any_rollout(starts: States, goals: States) -> np.ndarray:
+    """Even stopping at the rim of the goal, the shortest route takes more than 16 chunks of 5 steps."""
+    apart = np.flatnonzero(np.abs(starts[:, 1] - goals[:, 1]) > 100)  # spares most of the searches
+    accepted = np.zeros(len(starts), bool)
+    accepted[apart] = route_steps(starts[apart], goals[apart]) > 5 * MAX_CHUNKS + GOAL_RADIUS / SPEED + 1
+    return accepted
+
+
 SUITES: dict[str, dict[str, tuple[Accept, ...]]] = {  # equal shares of each kind of goal
     "tworoom": {"detour": (_detour,), "hard": (_detour, _far_in_one_room)},
+    "maze": {"far": (_past_any_rollout,)},
     "cliff": {"edge": (_along_the_cliff,)},
 }
 
 
-def make_suite(env: str, name: str, seed: int = 0, goals: int = 100) -> Suite:
-    env = short_name(env)
-    known = SUITES.get(env, {})
-    require(name in known, f"{env} has no suite '{name}'. Its suites: {', '.join(known) or 'none'}.")
-    require_positive(goals=goals)
-    require(goals <= MAX_GOALS and seed >= 0, f"A suite has at most {MAX_GOALS:,} goals, and a seed from 0 up.")
+def make_suite(
+    env: str, name: str, seed: int = 0, goals: int | None = None, logged: Sequence[Episode] | None = None
+) -> Suite:
+    """`goN` takes its goals N steps after their starts in `logged` episodes, or else in fresh scripted ones."""
+    env, offset = short_name(env), re.fullmatch(r"go([1-9]\d{0,3})", name)
+    known, count = SUITES.get(env, {}), (200 if offset else 100) if goals is None else goals
+    require(
+        name in known or offset,
+        f"{env} has no suite '{name}'. Choose from {', '.join([*known, 'go25', 'go50', 'go75'])}.",
+    )
+    require(offset or logged is None, f"The suite '{name}' makes its own goals, so it takes no --data.")
+    require_positive(goals=count)
+    require(count <= MAX_GOALS and seed >= 0, f"A suite has at most {MAX_GOALS:,} goals, and a seed from 0 up.")
     simulator, rng = make_simulator(env), np.random.default_rng([seed, *name.encode()])
-    shares = [len(share) for share in np.array_split(np.arange(goals), len(known[name]))]
-    pairs = np.concatenate([_draw(simulator, a, count, rng) for a, count in zip(known[name], shares, strict=True)])
-    return Suite(env, name, seed, pairs[:, 0], pairs[:, 1], budget=100)
+    if offset:
+        steps = int(offset[1])
+        if logged is None:
+            paths = list(play(simulator, None, steps + 25, int(rng.integers(2**31, 2**32)), (0, count))[0])
+        else:
+            paths = [episode.state for episode in logged]
+        pairs = _logged_pairs(simulator, paths, steps, count, rng)
+        return Suite(env, name, seed, pairs[:, 0], pairs[:, 1], np.full(count, 2 * steps))
+    shares = [len(share) for share in np.array_split(np.arange(count), len(known[name]))]
+    pairs = np.concatenate([_draw(simulator, a, share, rng) for a, share in zip(known[name], shares, strict=True)])
+    budgets = 2 * route_steps(pairs[:, 0], pairs[:, 1]) if name == "far" else np.full(count, 100)
+    return Suite(env, name, seed, pairs[:, 0], pairs[:, 1], budgets.astype(int))
+
+
+def _logged_pairs(
+    simulator: Simulator, paths: list[States], steps: int, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    resting = [simulator.at_rest(path) for path in paths]
+    pairs = np.concatenate([np.stack([path[:-steps], path[steps:]], 1) for path in resting])
+    starts, goals = pairs[:, 0], pairs[:, 1]
+    pairs = pairs[simulator.is_worth_reaching(starts, goals) & ~simulator.reached(starts, goals)]
+    require(
+        len(pairs) >= count, f"The episodes hold {len(pairs)} goals {steps} steps ahead. Lower --goals, or bring more."
+    )
+    return rng.choice(pairs, count, replace=False)
 
 
 def _draw(simulator: Simulator, accept: Accept, count: int, rng: np.random.Generator) -> np.ndarray:

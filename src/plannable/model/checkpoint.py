@@ -17,6 +17,8 @@ from plannable.model.decoder import SensorDecoder
 from plannable.model.distances import DistanceHead
 from plannable.model.memory import Memory
 from plannable.model.noise import NoiseHead
+from plannable.model.prior import ActionPrior
+from plannable.model.routes import Routes
 from plannable.model.uncertainty import Uncertainty
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import pick_device
@@ -27,7 +29,7 @@ VERSION = 1
 MANIFEST, WEIGHTS, FITTED = "model.json", "weights.safetensors", "fitted.safetensors"
 
 PARTS: dict[str, Callable[..., nn.Module]] = {
-    kind.__name__: kind for kind in (DistanceHead, Memory, NoiseHead, SensorDecoder, Uncertainty)
+    kind.__name__: kind for kind in (ActionPrior, DistanceHead, Memory, NoiseHead, Routes, SensorDecoder, Uncertainty)
 }
 """What `fitted.safetensors` may hold. Each keeps its constructor's arguments in `.spec`."""
 

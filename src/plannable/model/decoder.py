@@ -31,7 +31,7 @@ class SensorDecoder(nn.Module):
     def __init__(self, latent: int, sensors: dict[str, int]) -> None:
         super().__init__()
         self.spec, self.sensors, total = {"latent": latent, "sensors": sensors}, sensors, sum(sensors.values())
-        self.layers, self.standardise = mlp(latent, 128, 128, total), Standardise((total,), shared_scale=False)
+        self.layers, self.standardise = mlp(latent, 128, 128, total), Standardise(total)
         self.register_buffer("error", torch.zeros(total))
         self.register_buffer("widening", torch.ones(MAX_CHUNKS, total))
 

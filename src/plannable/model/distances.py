@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from plannable.model.layers import mlp
+from plannable.model.layers import ResidualMLP, mlp
 
 
 class DistanceHead(nn.Module):
@@ -13,10 +13,11 @@ class DistanceHead(nn.Module):
 
     unit: Tensor
 
-    def __init__(self, latent: int, hidden: int = 256, unit: float = 1.0) -> None:
+    def __init__(self, latent: int, hidden: int = 256, depth: int = 0, unit: float = 1.0) -> None:
         super().__init__()
-        self.spec = {"latent": latent, "hidden": hidden}
-        self.hidden, self.out = mlp(4 * latent, hidden, hidden).append(nn.SiLU()), nn.Linear(hidden, 1)
+        self.spec = {"latent": latent, "hidden": hidden, "depth": depth}
+        body = ResidualMLP(4 * latent, hidden, depth, hidden) if depth else mlp(4 * latent, hidden, hidden)
+        self.hidden, self.out = nn.Sequential(body, nn.SiLU()), nn.Linear(hidden, 1)
         self.register_buffer("unit", torch.tensor(unit))  # the steps that an output of 1 stands for
 
     def forward(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from plannable.data.episode import is_image
 from plannable.data.images import resize
 from plannable.model.config import ModelConfig, ViTConfig
-from plannable.model.layers import Projector, mlp, patches
+from plannable.model.layers import Projector, mlp
 from plannable.model.vit import ViT
 
 DINO_GRID = 4
@@ -40,64 +40,77 @@ class ImageBranch(Branch):
 
 
 class Standardise(nn.Module):
-    """Subtract the mean input. For images that removes the background, leaving what moves."""
+    """Z-score features, each by its own deviation or all by a shared one."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, shape: tuple[int, ...], shared_scale: bool) -> None:
+    def __init__(self, features: int, shared_scale: bool = False) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("scale", torch.ones(() if shared_scale else shape))
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(() if shared_scale else features))
 
-    def adapt(self, sample: Tensor) -> None:
+    def adapt(self, sample: Float[Tensor, "n features"]) -> None:
         variance, mean = torch.var_mean(sample.float(), 0, correction=0)
         deviation = (variance if self.scale.ndim else variance.mean()).sqrt()
-        self.mean.copy_(mean.round() if sample.dtype == torch.uint8 else mean)  # so differences are exact
-        self.scale.copy_(torch.where(deviation > 1e-6 * mean.abs().mean(), 1 / deviation, 1))
+        self.mean.copy_(mean)
+        self.scale.copy_(
+            torch.where(deviation > 1e-6 * mean.abs() if self.scale.ndim else deviation > 0, 1 / deviation, 1)
+        )
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.uint8 and torch.is_autocast_enabled(x.device.type):
-            return x.bfloat16().sub_(self.mean.bfloat16()).mul_(self.scale)  # bytes fit bfloat16 exactly
+    def forward(self, x: Float[Tensor, "*batch features"]) -> Float[Tensor, "*batch features"]:
         return (x.float() - self.mean).mul_(self.scale)
 
 
-class PatchConvolution(nn.Linear):
-    """A convolution whose stride is its kernel's size. As a matrix product, it trains several times faster."""
+class Foreground(nn.Module):
+    """What differs from the median frame. A grey level or two of difference is rounding, and is dropped."""
 
-    def __init__(self, patch: int, inputs: int, outputs: int) -> None:
-        super().__init__(patch * patch * inputs, outputs)
-        self.patch = patch
+    background: Tensor
+    scale: Tensor
 
-    def forward(self, input: Float[Tensor, "n h w inputs"]) -> Float[Tensor, "n rows columns outputs"]:
-        if odd := -input.shape[1] % self.patch:
-            input = F.pad(input, (0, 0, 0, odd, 0, odd))
-        return super().forward(patches(input, self.patch))
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("background", torch.zeros(size, size, 3))
+        self.register_buffer("scale", torch.ones(()))
+
+    def adapt(self, sample: UInt8[Tensor, "n size size 3"]) -> None:
+        self.background.copy_(sample[:256].float().median(0).values)
+        self.scale.fill_(1 / (sample[:256] - self.background).square().mean().sqrt().clamp_min(1))
+
+    def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n size size 3"]:
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(images.device.type) else torch.float32  # exact for bytes
+        return F.softshrink(images.to(dtype).sub_(self.background.to(dtype)), 2).mul_(self.scale)
 
 
 class ConvBranch(ImageBranch):
-    """Convolutions over patches, down to a grid of at most 4 × 4."""
+    """Convolutions, then where each channel responds most: a spatial softmax.
+
+    Positions are then linear in the features, and what is learned in one place holds everywhere.
+    """
+
+    places: Tensor
 
     def __init__(self, size: int, channels: int) -> None:
         super().__init__(size)
-        import os
-
-        P, channels = int(os.environ.get("P", 4)), int(os.environ.get("C", 32))
-        self.standardise = Standardise((size, size, 3), shared_scale=True)
-        layers: list[nn.Module] = [PatchConvolution(P, 3, channels), nn.ReLU(inplace=True)]
-        grid, width = -(-size // P), channels
-        while grid > 4:
-            wider = min(2 * width, 128)
-            layers += [PatchConvolution(2, width, wider), nn.ReLU(inplace=True)]
-            grid, width = (grid + 1) // 2, wider
-        self.layers = nn.Sequential(*layers)
-        self.features = grid * grid * width
+        self.foreground = Foreground(size)
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, channels, 4, 4),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels, channels, 3, padding=1, bias=False),
+        )
+        axis = torch.linspace(-2, 2, size // 4)
+        self.register_buffer("places", torch.cartesian_prod(axis, axis).T.contiguous(), persistent=False)
+        self.features = 2 * channels
 
     def adapt(self, prepared: Tensor) -> None:
-        self.standardise.adapt(prepared)
+        self.foreground.adapt(prepared)
 
     def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n features"]:
-        return self.layers(self.standardise(images)).flatten(1)
+        maps = self.layers(self.foreground(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
+        with torch.autocast(images.device.type, enabled=False):
+            return (self.places @ maps.float().softmax(1)).flatten(1)
 
 
 class ViTBranch(ImageBranch):
@@ -116,7 +129,7 @@ class DinoBranch(ImageBranch):
         super().__init__(size)
         self.vit = ViT(size, config).requires_grad_(False)
         self.features = DINO_GRID**2 * config.width
-        self.standardise = Standardise((self.features,), shared_scale=True)
+        self.standardise = Standardise(self.features, shared_scale=True)
 
     def prepare(self, raw: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n features"]:
         pooled = []
@@ -138,7 +151,7 @@ class SensorBranch(Branch):
 
     def __init__(self, sensors: int) -> None:
         super().__init__()
-        self.standardise = Standardise((sensors,), shared_scale=False)
+        self.standardise = Standardise(sensors)
         self.layers = mlp(sensors, self.features, self.features)
 
     def adapt(self, prepared: Tensor) -> None:

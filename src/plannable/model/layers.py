@@ -40,6 +40,20 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+class ResidualMLP(nn.Module):
+    def __init__(self, inputs: int, width: int, depth: int, outputs: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(inputs, width)
+        self.blocks = nn.ModuleList(mlp(width, width, width) for _ in range(depth))
+        self.out = nn.Linear(width, outputs)
+
+    def forward(self, x: Float[Tensor, "*batch inputs"]) -> Float[Tensor, "*batch outputs"]:
+        x = self.embed(x)
+        for block in self.blocks:
+            x = x + block(nn.functional.layer_norm(x, x.shape[-1:]))
+        return self.out(nn.functional.silu(x))
+
+
 def patches(images: Float[Tensor, "n h w channels"], size: int) -> Float[Tensor, "n rows columns patch"]:
     """Cut images into squares, each flattened row by row."""
     count, height, width, _ = images.shape

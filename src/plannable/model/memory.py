@@ -61,8 +61,8 @@ class Memory(nn.Module):
         lengths: Int[Tensor, "episodes"],
         episodes: Int[Tensor, "episodes"],
     ) -> "Memory":
-        centres = _k_means(latents, min(MAX_CELLS, len(latents), 2 * math.isqrt(len(latents))))
-        used, cells, sizes = _assign(latents, centres).unique(return_inverse=True, return_counts=True)
+        centres = k_means(latents, min(MAX_CELLS, len(latents), 2 * math.isqrt(len(latents))))
+        used, cells, sizes = assign(latents, centres).unique(return_inverse=True, return_counts=True)
         rows = cells.argsort(stable=True)
         memory = cls(len(rows), latents.shape[1], len(used), len(lengths), actions.shape[1], tried.shape[1]).to(
             latents.device
@@ -131,15 +131,15 @@ def _closeness(points: Float[Tensor, "n latent"], centres: Float[Tensor, "cells 
     return torch.addmm(centres.square().sum(1), points, centres.T, beta=-0.5)
 
 
-def _assign(points: Tensor, centres: Tensor) -> Int[Tensor, "n"]:
+def assign(points: Tensor, centres: Tensor) -> Int[Tensor, "n"]:
     return torch.cat([_closeness(block, centres).max(1).indices for block in points.split(2048)])
 
 
-def _k_means(points: Tensor, count: int, iterations: int = 6) -> Float[Tensor, "count latent"]:
+def k_means(points: Tensor, count: int, iterations: int = 6) -> Float[Tensor, "count latent"]:
     sample = points[torch.randperm(len(points))[: 40 * count].to(points.device)]
     centres = sample[:count]
     for _ in range(iterations):
-        cells = _assign(sample, centres)
+        cells = assign(sample, centres)
         sizes = torch.bincount(cells, minlength=count)[:, None]
         centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, cells, sample) / sizes, centres)
     return centres

@@ -20,6 +20,9 @@ class State:
     def batch(self) -> torch.Size:
         return self.latents.shape[:-2]
 
+    def __getitem__(self, index: Tensor | slice | int) -> "State":
+        return State(self.latents[index], self.actions[index])
+
     def after(
         self, chunk: Float[Tensor, "*batch chunk"], latent: Float[Tensor, "*batch latent"], history: int
     ) -> "State":

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from plannable.model.distances import DistanceHead
 from plannable.model.encoders import ConvBranch, SensorBranch
 from plannable.model.predictor import Affine
+from plannable.model.prior import ActionPrior
 from plannable.model.world_model import WorldModel
 from plannable.runtime.allocator import keep_freed_memory
 from plannable.runtime.compiling import compiled
 from plannable.runtime.devices import fast_dtype
 
-WORTH_COMPILING = 2_000_000  # parameters of the predictor
+WORTH_COMPILING = 512  # the width of attention over all heads
 
 
 class FastLinear(nn.Module):
@@ -57,12 +58,15 @@ def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = N
     keep_freed_memory()
     dtype = dtype or fast_dtype(model.device)
     # Heads are copied, to be sped up too. Everything else that `fit` made is shared.
-    shared = [model.record, *(part for part in model.fitted.values() if not isinstance(part, DistanceHead))]
+    shared = [
+        model.record,
+        *(part for part in model.fitted.values() if not isinstance(part, ActionPrior | DistanceHead)),
+    ]
     fast = copy.deepcopy(model, {id(item): item for item in shared}).eval().requires_grad_(False)
-    large = sum(p.numel() for p in fast.predictor.parameters()) > WORTH_COMPILING
+    large = model.config.predictor.heads * model.config.predictor.head_width >= WORTH_COMPILING
     _speed_up(fast.predictor, dtype)
     for part in fast.fitted.values():
-        if isinstance(part, DistanceHead):
+        if isinstance(part, ActionPrior | DistanceHead):
             _speed_up(part.hidden, dtype)
     # Small encoders take next to no time, and float32 keeps their latents equal to those that `fit` saw.
     if not all(isinstance(branch, ConvBranch | SensorBranch) for branch in fast.encoder.branches):

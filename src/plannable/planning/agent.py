@@ -18,11 +18,12 @@ from plannable.model.rollouts import Predicate, holds
 from plannable.model.state import State
 from plannable.model.tuned import tuned
 from plannable.model.world_model import WorldModel
-from plannable.planning.costs import Cost, CVaR, Hybrid, default_cost, make_cost
+from plannable.planning.costs import Cost, CVaR, Hybrid, make_cost
 from plannable.planning.mcts import MCTS
-from plannable.planning.planners import make_planner
+from plannable.planning.planners import Planning, defaults, make_strategy
 from plannable.planning.policy import ChunkedPolicy, Plans
-from plannable.planning.problem import Candidates, Costs, Latents, Planner
+from plannable.planning.problem import Candidates, Costs, Latents
+from plannable.planning.proposals import propose
 from plannable.planning.sampling import SamplingPlanner
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
@@ -46,7 +47,7 @@ class Agent(ChunkedPolicy):
         self,
         model: WorldModel,
         cost: str | Cost | None = None,
-        planner: str | Planner | None = None,
+        planner: Planning = None,
         *,
         constraint: Predicate | None = None,
         risk: float | None = None,
@@ -62,16 +63,16 @@ class Agent(ChunkedPolicy):
         of the last plan. `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler.
         """
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
-        self.planner, self.constraint, self.risk = make_planner(planner), constraint, risk
+        self.strategy, self.constraint, self.risk = make_strategy(planner, model), constraint, risk
         self.cautious, self.warm_start = cautious, warm_start
-        sampling = isinstance(self.planner, SamplingPlanner)
-        needs_no_gradients = sampling or isinstance(self.planner, MCTS)
+        sampling = isinstance(self.strategy.search, SamplingPlanner | None)
+        needs_no_gradients = sampling or isinstance(self.strategy.search, MCTS)
         super().__init__(model, tuned(model, compile) if fast and needs_no_gradients else model, seed)
-        cost = cost or default_cost(model)
+        cost = cost or defaults(model)[1]
         self.cost_name = cost if isinstance(cost, str) else "custom"
         self.cost = make_cost(cost, self._engine) if isinstance(cost, str) else cost
         require(
-            not (isinstance(self.planner, MCTS) and isinstance(self.cost, Hybrid)),
+            not (isinstance(self.strategy.search, MCTS) and isinstance(self.cost, Hybrid)),
             "MCTS compares costs across batches, and `hybrid` is z-scored within one. Choose another cost.",
         )
         # A user's callables may wait for the device, which a CUDA graph cannot hold.
@@ -86,7 +87,7 @@ class Agent(ChunkedPolicy):
         cls,
         path: StrPath,
         cost: str | Cost | None = None,
-        planner: str | Planner | None = None,
+        planner: Planning = None,
         *,
         device: str = "auto",
         **options: Any,
@@ -100,37 +101,50 @@ class Agent(ChunkedPolicy):
         self._restart(batch)
         self.status = "idle"
 
-    def _decide(self, state: State) -> Plans:
-        require(self._goal is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
-        assert self._goal is not None
-        guess = state.latents.new_zeros(len(self._goal), self.planner.horizon, self.model.config.chunk)
-        if self.warm_start and self._plans is not None:
-            guess[:, :-1] = self._plans[:, 1:]
-        inputs = (state.latents, state.actions, self._goal)
+    def narrow(self, keep: np.ndarray) -> None:
+        super().narrow(keep)
+        self._goal = None if self._goal is None else self._goal[torch.from_numpy(keep)]
+
+    @torch.no_grad()
+    def plan(self, state: State, goal: Tensor, previous: Plans | None = None) -> tuple[Plans, np.ndarray]:
+        """Normalised plans and their statuses, for a batch of states and goal latents."""
+        guess = state.latents.new_zeros(len(goal), self.strategy.horizon, self.model.config.chunk)
+        if self.warm_start and previous is not None:
+            guess[:, :-1] = previous[:, 1:]
+        inputs = (state.latents, state.actions, goal)
         plans, verdicts, mendable = self._quick(*inputs, guess)
         if mendable.any():
             some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
             mended, after, _ = self._careful(*(x[some] for x in (*inputs, plans)))
             plans[mendable], verdicts[mendable] = mended[mendable[some]], after[mendable[some]]
-        names = STATUSES[verdicts.cpu().numpy()].reshape(self._batch or ())
-        self.status = names if names.ndim else str(names)
+        return plans, STATUSES[verdicts.cpu().numpy()]
+
+    def _decide(self, state: State) -> Plans:
+        require(self._goal is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
+        assert self._goal is not None
+        plans, statuses = self.plan(state, self._goal, self._plans)
+        self.status = statuses.reshape(self._batch) if self._batch else str(statuses[0])
         return plans
 
     def _search(
         self, careful: bool, latents: Tensor, actions: Tensor, goal: Tensor, guess: Tensor
     ) -> tuple[Tensor, ...]:
         """Plans, their verdicts, and which of them a careful search might mend."""
-        state, planner = State(latents, actions), self.planner
-        problem = self._problem(state, goal, self.cost)
+        state, planner = State(latents, actions), self.strategy.search
+        target = self.model.part("routes")(state.latent, goal) if self.strategy.subgoals else goal
+        problem = self._problem(state, target, self.cost)
         if self.risk:
-            normal = self._engine.draw_noise((FUTURES, planner.horizon), self._generator)
+            normal = self._engine.draw_noise((FUTURES, self.strategy.horizon), self._generator)
             cost, rows = CVaR(self.cost, self.risk), problem.rows // FUTURES
             problem = replace(problem, dynamics=partial(self._futures, normal), cost=cost, rows=rows)
         if careful or self.constraint:
             problem = replace(problem, penalty=partial(self._penalty, careful))
         if careful and isinstance(planner, SamplingPlanner):
             planner = replace(planner, iterations=min(planner.iterations, CAREFUL_ITERATIONS))
-        plans = planner.plan(problem, self._generator, guess).actions
+        if (count := self.strategy.proposals) and not (careful and planner):
+            drawn = propose(self._engine, state, target, count, self.strategy.horizon, self._generator)
+            guess = problem.best(torch.cat([drawn, guess[:, None]], 1) if planner else drawn)
+        plans = planner.plan(problem, self._generator, guess).actions if planner else guess
         path = self._engine.predict(state, plans)
         verdicts, mendable = (
             torch.zeros_like(goal[:, 0], dtype=torch.long),

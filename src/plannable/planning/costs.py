@@ -16,7 +16,7 @@ Cost = Callable[[Latents, Float[Tensor, "problems latent"]], Costs]
 Distance = Callable[[Float[Tensor, "*batch latent"], Float[Tensor, "*batch latent"]], Float[Tensor, "*batch"]]
 Residuals = Float[Tensor, "problems samples residuals"]  # whose squares sum to a multiple of the cost
 
-COSTS = ("latent", "trm", "hybrid", "reach", "trm_shuffled", "trm_short")
+COSTS = ("latent", "trm", "hybrid", "reach", "task", "trm_shuffled", "trm_short", "hybrid_shuffled")
 
 
 def squared_distance(latents: Tensor, goals: Tensor) -> Tensor:
@@ -89,10 +89,7 @@ def make_cost(name: str, model: WorldModel) -> Cost:
     require(name in COSTS, f"There is no cost '{name}'. Choose from {', '.join(COSTS)}.")
     if name == "latent":
         return Terminal(squared_distance)
-    if name == "hybrid":
-        return Hybrid(make_cost("latent", model), make_cost("trm", model))
+    if name.startswith("hybrid"):
+        return Hybrid(make_cost("latent", model), make_cost(name.replace("hybrid", "trm"), model))
+    require(name != "task" or name in model.fitted, "The cost 'task' needs `fit` on data that logs a state.")
     return (AlongPlan if name == "reach" else Terminal)(model.part(name))
-
-
-def default_cost(model: WorldModel) -> str:
-    return "reach" if "reach" in model.fitted else "latent"

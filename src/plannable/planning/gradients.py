@@ -37,7 +37,7 @@ class GradientDescent:
             optimiser.param_groups[0]["lr"] = self.learning_rate * (1 - step / self.iterations)
             optimiser.step()
             candidates.copy_(_project(problem, candidates))
-        return Plan(_best(problem, _rounded(problem, candidates)))
+        return Plan(problem.best(_rounded(problem, candidates)))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class GaussNewton:
         for _ in range(self.iterations):
             steps = [self._steps(group, current[some], width) for some, group in problem.groups(width)]
             trials = _project(problem, current + concatenate(steps, 0))
-            current = _best(problem, torch.cat([current, trials], 1))[:, None]
+            current = problem.best(torch.cat([current, trials], 1))[:, None]
         return Plan(_rounded(problem, current)[:, 0])
 
     def _steps(self, problem: Problem, current: Candidates, width: int) -> Candidates:
@@ -103,7 +103,3 @@ def _project(problem: Problem, candidates: Candidates) -> Candidates:
 
 def _rounded(problem: Problem, candidates: Candidates) -> Candidates:
     return one_hot_of(candidates.unflatten(-1, (problem.block, -1))) if problem.discrete else candidates
-
-
-def _best(problem: Problem, candidates: Candidates) -> Guess:
-    return candidates.take_along_dim(problem.score(candidates).argmin(1)[:, None, None, None], 1)[:, 0]

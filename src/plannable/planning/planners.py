@@ -1,28 +1,56 @@
-"""Planners by name."""
+"""Ways to plan, by name. `fit` picks a model's default among the first few, on held-out episodes."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
+from plannable.model.world_model import WorldModel
 from plannable.planning.gradients import GaussNewton, GradientDescent
 from plannable.planning.mcts import MCTS
 from plannable.planning.problem import Planner
 from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
 
-PLANNERS: dict[str, Callable[..., Planner]] = {
-    "cem": CEM,
-    "icem": ICEM,
-    "mppi": MPPI,
-    "mcts": MCTS,
-    "gradient": GradientDescent,
-    "gauss_newton": GaussNewton,
+
+@dataclass(frozen=True)
+class Strategy:
+    """A search, and what it starts from and aims at."""
+
+    search: Planner | None  # None follows the best proposal as it is
+    proposals: int = 0  # plans drawn from the action prior, the best of which starts the search
+    subgoals: bool = False  # aim at the next landmark on a remembered route, rather than at the goal
+
+    def __post_init__(self) -> None:
+        require(self.proposals >= (self.search is None), "A strategy needs a search or at least one proposal.")
+
+    @property
+    def horizon(self) -> int:
+        return self.search.horizon if self.search else 1
+
+
+STRATEGIES = {
+    "cem": Strategy(CEM()),
+    "guided": Strategy(CEM(64, 2, 8, horizon=8, spread=0.1), proposals=128),
+    "hierarchical": Strategy(CEM(), subgoals=True),
+    "prior": Strategy(None, proposals=1),
+    "icem": Strategy(ICEM()),
+    "mppi": Strategy(MPPI()),
+    "mcts": Strategy(MCTS()),
+    "gradient": Strategy(GradientDescent()),
+    "gauss_newton": Strategy(GaussNewton()),
 }
 
+Planning = str | Planner | Strategy | None
 
-def make_planner(planner: str | Planner | None) -> Planner:
-    if planner is None:
-        return CEM()
+
+def defaults(model: WorldModel) -> tuple[str, str]:
+    """The names of the model's default planner and cost."""
+    chosen = model.record.get("planning", {}) if "reach" in model.fitted else {"cost": "latent"}
+    return chosen.get("planner", "cem"), chosen.get("cost", "reach")
+
+
+def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
+    planner = planner or defaults(model)[0]
     if not isinstance(planner, str):
-        return planner
+        return planner if isinstance(planner, Strategy) else Strategy(planner)
     name = planner.lower().replace("-", "_")
-    require(name in PLANNERS, f"There is no planner '{planner}'. Choose from {', '.join(PLANNERS)}.")
-    return PLANNERS[name]()
+    require(name in STRATEGIES, f"There is no planner '{planner}'. Choose from {', '.join(STRATEGIES)}.")
+    return STRATEGIES[name]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from plannable.model.inputs import Observation, checked_observation
@@ -57,6 +57,12 @@ class ChunkedPolicy:
             )
             self._queue = list(raw[..., 0].astype(np.int64) if self.codec.space.choices else raw)
         return self._queue.pop(0)
+
+    def narrow(self, keep: Bool[np.ndarray, "problems"]) -> None:
+        """Carry on with only some of a batch with one axis, such as the episodes that have not ended."""
+        self._batch, self._queue = torch.Size([int(keep.sum())]), [actions[keep] for actions in self._queue]
+        if self._state is not None and self._plans is not None:
+            self._state, self._plans = self._state[torch.from_numpy(keep)], self._plans[torch.from_numpy(keep)]
 
     def _decide(self, state: State) -> Plans:
         raise NotImplementedError

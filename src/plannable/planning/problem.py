@@ -58,6 +58,9 @@ class Problem:
         costs = [group._total(candidates[some]) for some, group in groups]
         return concatenate(costs, 0).nan_to_num(torch.inf, torch.inf)
 
+    def best(self, candidates: Candidates) -> Float[Tensor, "problems horizon chunk"]:
+        return candidates.take_along_dim(self.score(candidates).argmin(1)[:, None, None, None], 1)[:, 0]
+
     def _total(self, candidates: Candidates) -> Costs:
         latents = self.predict(candidates)
         costs = self.cost(latents, self.goal)

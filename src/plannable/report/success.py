@@ -19,7 +19,7 @@ def success_section(results: Sequence[Result]) -> Section:
     rows = [[name, *(str(rates[name]) for rates in suites.values())] for name in suites[first.suite.name]]
     return Section(
         "Success by cost",
-        f"Every row faces the same {len(first.suite)} goals a suite, with {first.suite.budget} steps for each. "
+        f"Every row faces the same {len(first.suite)} goals a suite, with the same number of steps. "
         "The agent sees images only. Intervals are 95% Wilson intervals.",
         [_bars(name, rates, len(first.baselines)) for name, rates in suites.items()],
         [["Cost", *suites], *rows],

@@ -60,8 +60,14 @@ class WindowBatches:
         self._share = slice(ranks.rank(), None, ranks.world_size())
         self._pool = ThreadPoolExecutor(10)
         self._ahead: dict[int, Future[list[Tensor]]] = {}
+        self._resident = _uploaded([corpus.actions, *corpus.observations.values()], device)
 
     def __call__(self, step: int) -> tuple[Tensor, ...]:
+        if self._resident:
+            frames, actions = (
+                torch.from_numpy(rows).pin_memory().to(self._device, non_blocking=True) for rows in self._rows(step)
+            )
+            return self._resident[0][actions], *(column[frames] for column in self._resident[1:])
         ready: Callable[[], list[Tensor]] = (
             self._ahead.pop(step).result if step in self._ahead else partial(self._read, step)
         )
@@ -69,10 +75,29 @@ class WindowBatches:
             self._ahead = {step + 1: self._pool.submit(self._read, step + 1)}
         return tuple(x.to(self._device, non_blocking=self._device.type == "cuda") for x in ready())
 
-    def _read(self, step: int) -> list[Tensor]:
-        frames, actions = self._windows.sample(self._batch, np.random.default_rng([self._seed, step]))
-        observed = self._corpus.observations.values()
+    def _rows(self, step: int) -> list[np.ndarray]:
         return [
-            gather(self._corpus.actions, actions[self._share], self._device),
-            *(gather(column, frames[self._share], self._device, self._pool) for column in observed),
+            rows[self._share].copy()
+            for rows in self._windows.sample(self._batch, np.random.default_rng([self._seed, step]))
         ]
+
+    def _read(self, step: int) -> list[Tensor]:
+        frames, actions = self._rows(step)
+        observed = [gather(column, frames, self._device, self._pool) for column in self._corpus.observations.values()]
+        return [gather(self._corpus.actions, actions, self._device), *observed]
+
+
+def _uploaded(columns: list[Column], device: torch.device) -> list[Tensor]:
+    """The columns on the GPU if they take under half of its free memory, since a small model outruns the host."""
+    size = sum(part.nbytes for column in columns for part in column.parts)
+    if device.type != "cuda" or size > torch.cuda.mem_get_info(device)[0] / 2:
+        return []
+    with ThreadPoolExecutor(8) as pool:
+        uploaded = []
+        for column in columns:
+            example = gather(column, np.arange(1), device)
+            whole = example.new_empty((len(column), *column.row_shape), device=device)
+            for rows in np.array_split(np.arange(len(column)), max(1, min(whole.nbytes >> 27, len(column)))):
+                whole[rows[0] : rows[-1] + 1].copy_(gather(column, rows, device, pool))
+            uploaded.append(whole)
+    return uploaded

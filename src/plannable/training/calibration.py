@@ -20,6 +20,7 @@ CALIBRATED_CHUNKS = 5
 QUANTILE, MARGIN = 0.995, 1.5  # a signal's limit is this multiple of this quantile over held-out rollouts
 RANGE_LIMIT = 0.15**2  # an action may pass the logged range by this many deviations, squared
 UNTRIED = 1e3  # stands for the action where too few steps follow to make a chunk
+RADIUS = 4.0  # of `Uncertainty.radius`, in units of the typical squared distance to nearby frames
 LEVEL = 0.9  # at which bands are calibrated
 
 
@@ -93,11 +94,16 @@ def remember(model: WorldModel, table: LatentTable) -> tuple[Memory, Uncertainty
 
 
 @torch.no_grad()
-def calibrate(model: WorldModel, held: LatentTable) -> dict[str, float]:
+def calibrate(model: WorldModel, train: LatentTable, held: LatentTable) -> dict[str, float]:
     """Scale the noise to held-out errors, and set the limits. Returns what the result does on those episodes."""
     noise, memory, uncertainty = (model.part(name) for name in ("noise", "memory", "uncertainty"))
-    latents, chunks, changes, residuals = transitions(model, held, 4096)
-    noise.unit *= (residuals.square().mean() / noise.variance(noise(latents, chunks)).mean()).sqrt().clamp_min(1e-3)
+
+    def typical_surprise(latents: Tensor, chunks: Tensor, _: Tensor, residuals: Tensor) -> Tensor:
+        """A median, since the rare large errors in unfamiliar states are epistemic rather than noise."""
+        return (residuals.square().mean(1) / noise.variance(noise(latents, chunks))).median() + 1e-12
+
+    latents, _, changes, residuals = unseen = transitions(model, held, 4096)
+    noise.unit *= (typical_surprise(*unseen) / typical_surprise(*transitions(model, train, 4096))).sqrt()
     around = memory.nearby(latents[:512])[0]
     uncertainty.radius.copy_(RADIUS * (around - latents[:512, None]).square().mean((1, 2)).median() + 1e-8)
     uncertainty.goal_radius.copy_(torch.maximum(changes.square().mean(1).median() / 4, 2 * residuals.square().mean()))
@@ -112,11 +118,6 @@ def calibrate(model: WorldModel, held: LatentTable) -> dict[str, float]:
     return {"ceiling": uncertainty.ceiling.item(), "refused": refused}
 
 
-import os
-
-RADIUS = float(os.environ.get("RAD", 4))
-
-
 def _signals(model: WorldModel, table: LatentTable, rows: Int[Tensor, "n frames"]) -> Float[Tensor, "n chunks signals"]:
     state, chunks = table.state(rows[:, :1]), table.chunks(rows[:, :-1])
     return model.signals(state, chunks, model.predict(state, chunks))
@@ -128,10 +129,10 @@ def _calibrate_bands(model: WorldModel, held: LatentTable) -> None:
     readings, generator = held.readings(decoder.sensors), torch.Generator(model.device).manual_seed(0)
     decoder.error.copy_((decoder(held.latents) - readings).square().mean(0).sqrt())
     longest, widening = held.most_chunks(MAX_CHUNKS), torch.ones_like(decoder.widening)
-    for chunks, count in ((longest, 256), (min(longest, CALIBRATED_CHUNKS), 1536)):
+    for chunks, count in ((longest, 192), (min(longest, CALIBRATED_CHUNKS), 1024)):
         stretches = []
-        for rows in held.windows(chunks + 1, affordable(model, count)).split(32):
-            normal = model.draw_noise((len(rows), 48, chunks), generator)
+        for rows in held.windows(chunks + 1, affordable(model, count)).split(16):
+            normal = model.draw_noise((len(rows), 128, chunks), generator)
             futures = model.futures(held.state(rows[:, :1]), held.chunks(rows[:, :-1]), normal)
             low, median, high = decoder.bands(futures, LEVEL, generator)
             miss = readings[rows[:, 1:]] - median

@@ -9,11 +9,11 @@ from plannable.runtime.errors import require, require_positive
 
 @dataclass(frozen=True)
 class FitConfig:
-    steps: int = 3000
-    """Steps for the largest head; the others get a share."""
+    steps: int | None = None
+    """Steps for the reach cost; the other parts get a share. By default 3,000 to 40,000, by the data's size."""
     minutes: float | None = None
     """A time limit, which shortens whatever would overrun it."""
-    frames: int = 1_000_000
+    frames: int = 2_500_000
     """At most this many frames are encoded and fitted on."""
     seed: int = 0
 
@@ -41,28 +41,32 @@ class TrainConfig:
     """Pixels a side that the encoder sees."""
     latent: int | None = None
     """Latent dimensions."""
+    width: int | None = None
+    """Of the predictor, 128 for `small`. The convolutional encoder and the fitted heads grow with it."""
     history: int | None = None
     """Frames that the predictor attends to. Use 2 or more where one frame does not show velocities."""
     batch: int | None = None
     """Windows per step, over all devices."""
     learning_rate: float | None = None
     rollout: int | None = None
-    """Chunks of the open-loop rollout loss. 0 trains on single steps only."""
+    """Chunks of the open-loop rollout loss while the encoder trains. Refining the predictor always uses one."""
     shift: int | None = None
     """Largest random shift of a training frame, in pixels. By default on for small datasets."""
-    sigreg: float = 0.09
+    sigreg: float | None = None
     """Weight of SIGReg, which keeps latents from collapsing."""
     reconstruct: float | None = None
     """Weight of redrawing a frame from its latent, which keeps details that prediction alone would drop."""
+    inverse: float | None = None
+    """Weight of guessing the actions between two latents, which keeps what the actions move."""
     straighten: float = 0.0
     """Weight of the temporal straightening loss."""
     stop_gradient: bool = False
     """Stop the gradient at the prediction's target."""
 
     def check(self) -> None:
-        names = ("steps", "minutes", "action_block", "latent", "history", "batch", "learning_rate")
+        names = ("steps", "minutes", "action_block", "latent", "width", "history", "batch", "learning_rate")
         require_positive(**{"--" + name.replace("_", "-"): getattr(self, name) for name in names})
-        for name in ("seed", "rollout", "shift", "sigreg", "reconstruct", "straighten"):
+        for name in ("seed", "rollout", "shift", "sigreg", "reconstruct", "inverse", "straighten"):
             require((getattr(self, name) or 0) >= 0, f"--{name} must not be negative.")
         require(self.preset in PRESETS, f"There is no preset '{self.preset}'. Choose from {list(PRESETS)}.")
         require(not (self.steps and self.minutes), "Give --steps or --minutes, not both.")
@@ -77,6 +81,9 @@ class TrainConfig:
         names = {field.name for field in fields(Recipe)}
         given: dict[str, Any] = {k: v for k, v in vars(self).items() if k in names and v is not None}
         recipe = replace(PRESETS[self.preset], **given)
+        if width := self.width:
+            predictor = replace(recipe.predictor, width=width, hidden=2 * width, depth=2 if width < 256 else 3)
+            recipe = replace(recipe, predictor=predictor, projector=2 * width, channels=max(32, width // 8))
         if self.history:
             heads = recipe.predictor.heads or (4 if self.history > 1 else 0)
             recipe = replace(recipe, predictor=replace(recipe.predictor, history=self.history, heads=heads))
@@ -89,15 +96,18 @@ class Recipe:
     encoder: EncoderKind = "conv"
     image_size: int = 64
     latent: int = 32
+    channels: int = 32
     projector: int = 256
     vit: ViTConfig = ViTConfig()
     predictor: PredictorConfig = PredictorConfig()
     steps: int = 3000
     batch: int = 128
     frames: int = 4  # per window, unless the history or the rollout needs more
-    rollout: int = 3
-    refine: float = 1.0  # steps of rollout training on frozen latents, per step of joint training
+    rollout: int = 0
+    refine: float = 0.7  # steps of rollout training on frozen latents, per step of joint training
+    sigreg: float = 0.09
     reconstruct: float = 0.0
+    inverse: float = 0.0
     directions: int = 64  # of SIGReg
     learning_rate: float = 2e-3
     weight_decay: float = 0.01
@@ -109,8 +119,8 @@ LEWM_PREDICTOR = PredictorConfig(
 )
 
 PRESETS = {
-    "small": Recipe(),
-    "pldm": Recipe(objective="pldm"),
+    "small": Recipe(sigreg=0.05, reconstruct=4.0, inverse=0.5),
+    "pldm": Recipe(objective="pldm", inverse=0.5),
     "dino": Recipe(encoder="dino", image_size=112, vit=ViTConfig(384, 12, 6, 1536, 14, 1e-6), shift=0),
     "lewm": Recipe(
         encoder="vit",
@@ -119,7 +129,6 @@ PRESETS = {
         projector=2048,
         predictor=LEWM_PREDICTOR,
         steps=50_000,
-        rollout=0,
         refine=0.0,
         directions=1024,
         learning_rate=2e-4,

@@ -34,23 +34,24 @@ def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent
     return imagined
 
 
-class DistanceObjective(Objective):
-    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Float[Tensor, "rows latent"]) -> None:
+class HeadObjective(Objective):
+    def __init__(self, table: LatentTable, imagined: Float[Tensor, "rows latent"], batch: int) -> None:
         super().__init__()
-        self.head, self.table, self.imagined = head, table, imagined
+        self.table, self.imagined, self.batch = table, imagined, batch
 
     def sources(self, rows: Int[Tensor, "n"]) -> Float[Tensor, "n latent"]:
         half = len(rows) // 2
         return torch.cat([self.table.latents[rows[:half]], self.imagined[rows[half:]]])
 
 
-class TRMObjective(DistanceObjective):
+class TRMObjective(HeadObjective):
     """Regress on the time between two frames of one episode: how long the logging policy took."""
 
     def __init__(
         self, head: DistanceHead, table: LatentTable, imagined: Tensor, max_gap: int | None, shuffled: bool
     ) -> None:
-        super().__init__(head, table, imagined)
+        super().__init__(table, imagined, BATCH)
+        self.head = head
         rows = torch.randint(len(table), (TRM_PAIRS,), device=table.first.device)
         longest = table.last[rows] - table.first[rows]
         gaps = 1 + uniform_below(longest.clamp_max(max_gap) if max_gap else longest)
@@ -65,24 +66,25 @@ class TRMObjective(DistanceObjective):
         return {"gap": F.smooth_l1_loss(guess / self.head.unit, self.labels[pairs] / self.head.unit)}
 
 
-class ReachObjective(DistanceObjective):
+class ReachObjective(HeadObjective):
     """Fitted value iteration towards the *shortest* route that the data supports, across episodes.
 
     Only transitions that happened, in the order that they happened, are backed up. An expectile that
     favours the shorter time stands in for the minimum over actions.
     """
 
-    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Tensor) -> None:
-        super().__init__(head, table, imagined)
+    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Tensor, batch: int = BATCH) -> None:
+        super().__init__(table, imagined, batch)
+        self.head = head
         self.target = copy.deepcopy(head).requires_grad_(False)
         rows = torch.arange(len(table), device=table.last.device)
         self.starts = rows[rows < table.last]
 
     def forward(self) -> Losses:
-        table, rows = self.table, draw(self.starts, BATCH)
+        table, rows = self.table, draw(self.starts, self.batch)
         room = table.last[rows] - rows
         steps = 1 + uniform_below(room.clamp_max(REACH_STEPS * table.block))
-        kind = torch.rand(BATCH, device=rows.device)
+        kind = torch.rand(self.batch, device=rows.device)
         ahead = torch.where(kind < 0.2, room.clamp_max(REACH_STEPS * table.block), room.clamp_max(100))
         goals = torch.where(kind < 0.5, rows + uniform_below(ahead + 1), torch.randint_like(rows, len(table)))
         goal_latents, gaps = table.latents[goals], goals - rows
@@ -96,3 +98,22 @@ class ReachObjective(DistanceObjective):
     @torch.no_grad()
     def after_step(self) -> None:
         torch._foreach_lerp_(list(self.target.parameters()), list(self.head.parameters()), 0.05)
+
+
+class TaskObjective(HeadObjective):
+    """Regress on the distance between logged states, with each dimension in units of its own deviation."""
+
+    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Tensor, batch: int = BATCH) -> None:
+        super().__init__(table, imagined, batch)
+        self.head = head
+        assert table.states is not None
+        self.states = table.states / table.states.std(0).clamp_min(1e-6)
+
+    def forward(self) -> Losses:
+        table, rows = self.table, torch.randint(len(self.table), (self.batch,), device=self.states.device)
+        nearby = (rows + torch.randint_like(rows, -30, 31)).clamp(table.first[rows], table.last[rows])
+        goals = torch.where(
+            torch.rand_like(rows, dtype=torch.float32) < 0.7, nearby, torch.randint_like(rows, len(table))
+        )
+        target = torch.linalg.vector_norm(self.states[rows] - self.states[goals], dim=1)
+        return {"distance": F.smooth_l1_loss(self.head(self.sources(rows), table.latents[goals]), target, beta=0.2)}

@@ -7,25 +7,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from plannable.data.corpus import Corpus, Data
 from plannable.data.episode import is_image
 from plannable.model import checkpoint
 from plannable.model.actions import ActionCodec
 from plannable.model.distances import DistanceHead
+from plannable.model.prior import ActionPrior
+from plannable.model.routes import Routes
 from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
 from plannable.runtime.progress import Progress, silent
 from plannable.training.calibration import DecoderObjective, NoiseObjective, calibrate, remember
 from plannable.training.config import FitConfig
-from plannable.training.costs import ReachObjective, TRMObjective, imagine
+from plannable.training.costs import ReachObjective, TaskObjective, TRMObjective, imagine
 from plannable.training.loop import Budget, Objective, Trainer
 from plannable.training.monitor import final_check
+from plannable.training.prior import PriorObjective
+from plannable.training.selection import choose_planning
 from plannable.training.table import LatentTable
 
 HELD_OUT, HELD_OUT_FRAMES = 0.1, 50_000
 ENCODING_SECONDS = 300.0  # with no time limit, a slow encoder still stops here
+BASE_STEPS = 3000
+RESERVE = 0.5  # time for calibrating and choosing a planner, in units of the time for `reach`
+TRIAL_SECONDS = 0.01  # for choosing a planner, per step of `reach`
 SHORT_HORIZON = 2  # chunks, for TRM's control
 
 
@@ -95,32 +103,56 @@ def fit_parts(
     torch.manual_seed(config.seed)
     model.eval().requires_grad_(False)
     model.record["held_out"] = final_check(model, train, held)
-    imagined = imagine(model, train)
-
-    def head(name: str, unit: float = 1.0) -> DistanceHead:
-        model.fitted[name] = part = DistanceHead(model.config.latent, unit=unit).to(model.device)
-        return part
-
-    short, noise = SHORT_HORIZON * model.action_block, NoiseObjective(model, train)
-    model.fitted["noise"] = noise.head
+    steps = config.steps or default_steps(train)
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
-    jobs: dict[str, tuple[Objective, float, float]] = {  # objective, share of the steps, learning rate
-        "reach": (ReachObjective(head("reach", 20.0), train, imagined), 1.0, 2e-3),
-        "noise": (noise, 1 / 3, 4e-3),
-        "trm": (TRMObjective(head("trm"), train, imagined, None, shuffled=False), 1 / 3, 1e-3),
-        "trm_shuffled": (TRMObjective(head("trm_shuffled"), train, imagined, None, shuffled=True), 1 / 3, 1e-3),
-        "trm_short": (TRMObjective(head("trm_short"), train, imagined, short, shuffled=False), 1 / 3, 1e-3),
-    }
-    if model.config.sensors:
-        decoder = DecoderObjective(model, train, model.config.sensors)
-        model.fitted["decoder"], jobs["decoder"] = decoder.head, (decoder, 1 / 2, 4e-3)
-    remaining = sum(share for _, share, _ in jobs.values()) + 0.6  # and some for calibration
-    for name, (objective, share, rate) in jobs.items():
-        budget = Budget(math.ceil(share * config.steps), clock.share(share / remaining))
-        Trainer(objective, rate, 1e-4, config.seed).finish(budget, f"fit {name}", progress)
-        remaining -= share
+    jobs = _jobs(model, train, steps)
+    remaining = sum(job.steps for job in jobs.values()) + RESERVE * steps
+    for name, job in jobs.items():
+        model.fitted[name] = job.part
+        budget = Budget(math.ceil(job.steps), clock.share(job.steps / remaining))
+        Trainer(job.objective, job.learning_rate, job.weight_decay, config.seed).finish(budget, f"fit {name}", progress)
+        remaining -= job.steps
     model.eval().requires_grad_(False)
-    model.record["held_out"] |= calibrate(model, held)
+    model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
+    model.record["held_out"] |= calibrate(model, train, held)
+    model.record["planning"] = choose_planning(model, held, min(clock.share(0.8), steps * TRIAL_SECONDS), progress)
+
+
+def default_steps(table: LatentTable) -> int:
+    return min(max(len(table) // 30, BASE_STEPS), 40_000)
+
+
+@dataclass(frozen=True)
+class _Job:
+    part: nn.Module
+    objective: Objective
+    steps: float
+    learning_rate: float
+    weight_decay: float = 1e-4
+
+
+def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
+    """The parts that are trained. `reach` and the prior grow with the predictor and with the data."""
+    latent, wide, imagined = model.config.latent, model.config.predictor.width >= 256, imagine(model, table)
+    batch, few = 4096 if model.device.type == "cuda" else 1024, min(steps, BASE_STEPS) / 3
+    reach = DistanceHead(latent, *((512, 2) if wide else (256, 0)), unit=20.0).to(model.device)
+    prior = ActionPrior(latent, model.config.chunk, *((512, 3) if wide else (192, 2))).to(model.device)
+    noise = NoiseObjective(model, table)
+    jobs = {
+        "reach": _Job(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 2e-3),
+        "prior": _Job(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
+        "noise": _Job(noise.head, noise, few, 4e-3),
+    }
+    for name, gap in (("trm", None), ("trm_shuffled", None), ("trm_short", SHORT_HORIZON * model.action_block)):
+        head = DistanceHead(latent).to(model.device)
+        jobs[name] = _Job(head, TRMObjective(head, table, imagined, gap, name == "trm_shuffled"), few, 1e-3)
+    if table.states is not None:
+        head = DistanceHead(latent).to(model.device)
+        jobs["task"] = _Job(head, TaskObjective(head, table, imagined), max(few, steps / 10), 2e-3)
+    if model.config.sensors:
+        decoder = DecoderObjective(model, table, model.config.sensors)
+        jobs["decoder"] = _Job(decoder.head, decoder, 1.5 * few, 4e-3)
+    return jobs
 
 
 def _matched(model: WorldModel, corpus: Corpus) -> Corpus:

@@ -19,11 +19,11 @@ class Sketch(nn.Module):
 
     def __init__(self, latent: int, branch: ConvBranch) -> None:
         super().__init__()
-        self.standardise = branch.standardise
+        self.foreground = branch.foreground
         self.draw = mlp(latent, 256, 256, 3 * (branch.size // 2) ** 2)
 
     def forward(self, latents: Float[Tensor, "n latent"], images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, ""]:
-        target = F.avg_pool2d(self.standardise(images).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        target = F.avg_pool2d(self.foreground(images).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
         return F.mse_loss(self.draw(latents), target.flatten(1))
 
 
@@ -33,7 +33,14 @@ class JointObjective(Objective):
     def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
         super().__init__()
         self.model, self.config, self.recipe = model, config, recipe
-        self.weights = {"straighten": config.straighten, "sigreg": config.sigreg, "reconstruct": recipe.reconstruct}
+        self.weights = {
+            "straighten": config.straighten,
+            "sigreg": recipe.sigreg,
+            "reconstruct": recipe.reconstruct,
+            "inverse": recipe.inverse,
+        }
+        if recipe.inverse:
+            self.inverse = mlp(2 * model.config.latent, 128, model.config.chunk)
         self.sketches = nn.ModuleDict(
             {
                 str(index): Sketch(model.config.latent, branch)
@@ -66,6 +73,10 @@ class JointObjective(Objective):
         if self.sketches:
             errors = [sketch(latents[:, 0], prepared[int(index)][:, 0]) for index, sketch in self.sketches.items()]
             losses["reconstruct"] = torch.stack(errors).mean()
+        if self.recipe.inverse:
+            losses["inverse"] = F.mse_loss(
+                self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1)).float(), chunks
+            )
         if self.config.straighten:
             losses["straighten"] = 1 - straightness(latents)
         return losses | self.regularise(latents, chunks)
@@ -80,8 +91,6 @@ class LeWMObjective(JointObjective):
 class PLDMObjective(JointObjective):
     def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
         super().__init__(model, config, recipe)
-        shape = model.config
-        self.inverse = mlp(2 * shape.latent, 128, shape.chunk)
         self.weights = {
             **self.weights,
             "variance": 4.0,
@@ -89,20 +98,17 @@ class PLDMObjective(JointObjective):
             "time_variance": 0.25,
             "time_covariance": 0.01,
             "smoothness": 0.25,
-            "inverse": 0.5,
         }
 
     def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
         variance, covariance = variance_covariance(latents.transpose(0, 1), across_ranks=True)
         time_variance, time_covariance = variance_covariance(latents, across_ranks=False)
-        guessed = self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1))
         return {
             "variance": variance,
             "covariance": covariance,
             "time_variance": time_variance,
             "time_covariance": time_covariance,
             "smoothness": latents.diff(dim=1).square().mean(),
-            "inverse": F.mse_loss(guessed.float(), chunks),
         }
 
 

@@ -6,18 +6,18 @@ from plannable.model.predictor import Predictor
 from plannable.training.loop import Losses, Objective
 from plannable.training.table import LatentTable, draw
 
-CHUNKS, BATCH = 5, 256
+CHUNKS = 5
 
 
 class RolloutObjective(Objective):
-    def __init__(self, predictor: Predictor, table: LatentTable) -> None:
+    def __init__(self, predictor: Predictor, table: LatentTable, batch: int) -> None:
         super().__init__()
-        self.predictor, self.table = predictor, table
+        self.predictor, self.table, self.batch = predictor, table, batch
         self.chunks = table.most_chunks(max(CHUNKS, predictor.config.history + 2))
         self.starts = table.starts(self.chunks)
 
     def forward(self) -> Losses:
-        rows = self.table.window(draw(self.starts, BATCH), self.chunks + 1)
+        rows = self.table.window(draw(self.starts, self.batch), self.chunks + 1)
         latents, chunks = self.table.latents[rows], self.table.chunks(rows[:, :-1])
         losses = {"rollout": F.mse_loss(self.predictor.rollout(latents[:, :1], chunks), latents[:, 1:])}
         known = self.predictor.config.history

@@ -31,7 +31,7 @@ from plannable.runtime.progress import Progress, silent
 from plannable.training.batches import WindowBatches, gather, prepared
 from plannable.training.compiling import compiled_for_training
 from plannable.training.config import FitConfig, Recipe, TrainConfig
-from plannable.training.fit import Clock, encode_tables, fit_parts
+from plannable.training.fit import Clock, default_steps, encode_tables, fit_parts
 from plannable.training.loop import Budget, Trainer
 from plannable.training.monitor import check_health, recalibrate, spot_check
 from plannable.training.objectives import OBJECTIVES
@@ -41,7 +41,7 @@ from plannable.training.workspace import Workspace
 CHECKS = 10  # held-out measurements in a run, after the one at step 0
 CHECKPOINT_SECONDS = 30.0
 SMALL_DATASET = 50_000  # frames, below which random shifts are on by default
-JOINT_SHARE = 0.75  # of a time budget; refining and fitting take the rest
+LARGE_DATASET = 400_000  # frames, from which refining and fitting need more than a quarter of a time budget
 
 
 def train(
@@ -92,12 +92,15 @@ def build_model(corpus: Corpus, config: TrainConfig, recipe: Recipe) -> WorldMod
         return (size - size % patch, size - size % patch, 3)
 
     torch.manual_seed(config.seed)
+    modalities = {name: shape(column.row_shape) for name, column in corpus.observations.items()}
     architecture = ModelConfig(
-        {name: shape(column.row_shape) for name, column in corpus.observations.items()},
+        modalities,
         corpus.action_space.width,
         config.action_block,
-        recipe.latent,
+        config.latent
+        or min(recipe.latent, max(4, sum(map(math.prod, modalities.values())))),  # no wider than its input
         recipe.encoder,
+        channels=recipe.channels,
         projector=recipe.projector,
         vit=recipe.vit,
         predictor=recipe.predictor,
@@ -145,7 +148,8 @@ class Job:
         if not curve:
             curve.append(self._measure({}))
         if minutes:
-            budget = Budget(seconds=clock.share(1.0) - 60 * minutes * (1 - JOINT_SHARE))
+            later = 0.55 if self.train.lengths.sum() > LARGE_DATASET else 0.25
+            budget = Budget(seconds=clock.share(1.0) - 60 * minutes * later)
         else:
             budget = Budget(steps=self.recipe.steps)
         saved = time.monotonic()
@@ -164,13 +168,19 @@ class Job:
     def finish(self, clock: Clock) -> None:
         """Refine the predictor on frozen latents, and fit."""
         model, steps = self.model, self.trainer.step
-        config = FitConfig(min(FitConfig.steps, 2 * steps), seed=self.config.seed)
+        config = FitConfig(seed=self.config.seed)
         recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
         train, held = encode_tables(model, self.train, self.held, True, config, clock, self.progress)
         if self.recipe.refine:
-            trainer = Trainer(RolloutObjective(model.predictor, train), 1e-3, self.recipe.weight_decay, config.seed)
-            budget = Budget(math.ceil(self.recipe.refine * steps), clock.share(0.35))
+            trainer = Trainer(
+                RolloutObjective(model.predictor, train, 2 * self.recipe.batch),
+                1e-3,
+                self.recipe.weight_decay,
+                config.seed,
+            )
+            budget = Budget(math.ceil(self.recipe.refine * steps), clock.share(0.25))
             trainer.finish(budget, "refine predictor", self.progress)
+        config = replace(config, steps=min(default_steps(train), (8 if self.config.minutes else 2) * steps))
         fit_parts(model, train, held, config, clock, self.progress)
 
     def _measure(self, losses: dict[str, float]) -> dict[str, Any]:

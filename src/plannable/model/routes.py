@@ -1,0 +1,67 @@
+"""Routes over remembered frames, for goals that lie beyond any rollout.
+
+Landmarks are real frames. An edge exists only where a logged chunk led from one landmark's
+surroundings to another's, so a route never crosses a gap that the data did not.
+"""
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from scipy.sparse.csgraph import dijkstra
+from torch import Tensor, nn
+
+from plannable.model.distances import DistanceHead
+from plannable.model.memory import assign, k_means
+
+LANDMARKS = 512
+LEG = 2.5  # chunks to a subgoal
+
+
+class Routes(nn.Module):
+    landmarks: Tensor
+    steps: Tensor  # along the shortest route from one landmark to another, or infinity
+    subgoals: Tensor  # the landmark to head for on that route, or -1 for the goal itself
+
+    def __init__(self, landmarks: int, latent: int) -> None:
+        super().__init__()
+        self.spec = {"landmarks": landmarks, "latent": latent}
+        self.register_buffer("landmarks", torch.empty(landmarks, latent))
+        self.register_buffer("steps", torch.empty(landmarks, landmarks, dtype=torch.float16))
+        self.register_buffer("subgoals", torch.empty(landmarks, landmarks, dtype=torch.int16))
+
+    @classmethod
+    @torch.no_grad()
+    def build(
+        cls, latents: Float[Tensor, "frames latent"], starts: Int[Tensor, "n"], block: int, reach: DistanceHead
+    ) -> "Routes":
+        """`starts` are the rows that a whole chunk follows."""
+        sample = latents[:: len(latents) // 20_000 + 1]
+        landmarks = sample[assign(k_means(latents, max(1, min(LANDMARKS, len(latents) // 20))), sample).unique()]
+        cells, count = assign(latents, landmarks), len(landmarks)
+        pairs = (cells[starts] * count + cells[starts + block]).unique()
+        source, target = pairs // count, pairs % count
+        weights = np.zeros((count, count))
+        weights[source.cpu(), target.cpu()] = reach(landmarks[source], landmarks[target]).clamp_min(1).cpu()
+        steps, following = (
+            x.T for x in dijkstra(weights.T, return_predecessors=True)
+        )  # following[i, j]: after i, towards j
+        here, goal = np.indices(steps.shape)
+        subgoals, far = here, np.isfinite(steps) & (steps > 1.5 * LEG * block)
+        while (short := far & (steps[here, subgoals] < LEG * block)).any():
+            subgoals = np.where(short, following[subgoals, goal], subgoals)
+        routes = cls(count, latents.shape[1]).to(latents.device)
+        routes.load_state_dict(
+            {
+                "landmarks": landmarks,
+                "steps": torch.tensor(steps),
+                "subgoals": torch.tensor(np.where(far, subgoals, -1)),
+            }
+        )
+        return routes
+
+    def forward(
+        self, latents: Float[Tensor, "n latent"], goals: Float[Tensor, "n latent"]
+    ) -> Float[Tensor, "n latent"]:
+        """The next subgoal from where each agent really is, or the goal itself if it is near or has no route."""
+        index = self.subgoals[assign(latents, self.landmarks), assign(goals, self.landmarks)].long()
+        return torch.where(index[:, None] < 0, goals, self.landmarks[index])

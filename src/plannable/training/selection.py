@@ -1,0 +1,89 @@
+"""Pick a model's default planner and cost by trying them, in imagination, on goals from held-out episodes.
+
+The model is both the planner and the judge, so a trial is weak evidence. The cheapest candidate that
+reaches nearly every goal is taken. Failing that, the search that keeps closest to the data stands,
+unless another is clearly better on the same goals.
+"""
+
+import time
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from scipy.stats import binomtest
+from torch import Tensor
+
+from plannable.model.config import MAX_CHUNKS
+from plannable.model.memory import assign
+from plannable.model.state import State
+from plannable.model.world_model import WorldModel
+from plannable.planning.agent import Agent
+from plannable.runtime.progress import Progress
+from plannable.training.table import LatentTable
+
+CANDIDATES = (("cem", "reach"), ("hierarchical", "reach"), ("guided", "reach"), ("guided", "hybrid"))
+FALLBACK = "guided", "reach"
+GOALS = 48
+GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
+
+
+@torch.no_grad()
+def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progress: Progress) -> dict[str, Any]:
+    deadline, (state, goals, chunks) = time.monotonic() + seconds, _tasks(model, held)
+    trials, chosen = {}, FALLBACK
+    for index, (planner, cost) in enumerate(CANDIDATES):
+        progress("choose planner", index / len(CANDIDATES), f"{planner} with {cost}")
+        reached = _trial(Agent(model, cost, planner, cautious=False, compile=False), state, goals, chunks, deadline)
+        if reached is None:
+            break
+        trials[planner, cost] = reached
+        if reached.float().mean() >= GOOD_ENOUGH:
+            chosen = planner, cost
+            break
+    if chosen == FALLBACK and FALLBACK in trials:
+        best = max(trials, key=lambda candidate: int(trials[candidate].sum()))
+        chosen = best if _clearly_better(trials[best], trials[FALLBACK]) else FALLBACK
+    progress("choose planner", 1.0, " with ".join(chosen))
+    rates = {" with ".join(candidate): reached.float().mean().item() for candidate, reached in trials.items()}
+    return {"planner": chosen[0], "cost": chosen[1], "imagined_success": rates}
+
+
+def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]:
+    """Starts, goals, and budgets of twice the known way there, in chunks.
+
+    A goal is a later frame of its episode, unless memory knows of routes that no rollout spans. Then half are such.
+    """
+    ahead, routes = held.most_chunks(10), model.part("routes")
+    rows = held.windows(ahead + 1, GOALS)
+    starts, goals = held.latents[rows[:, 0]], held.latents[rows[:, -1]]
+    budgets = torch.full((len(rows),), 2 * ahead, device=rows.device)
+    pool = held.latents[:: len(held) // 256 + 1]
+    lengths = routes.steps[assign(starts, routes.landmarks)][:, assign(pool, routes.landmarks)].float()
+    longest, which = (lengths.nan_to_num(posinf=0) / model.action_block).max(1)
+    far = (longest > 0.6 * MAX_CHUNKS) & (torch.arange(len(rows), device=rows.device) % 2 == 0)
+    goals, budgets = torch.where(far[:, None], pool[which], goals), torch.where(far, 2 * longest.long(), budgets)
+    return held.state(rows[:, :1]), goals, budgets.clamp_max(4 * MAX_CHUNKS)
+
+
+def _trial(agent: Agent, state: State, goals: Tensor, budgets: Tensor, deadline: float) -> Bool[Tensor, "goals"] | None:
+    """Which goals are reached, or `None` if time runs out. Sampled noise keeps a plan from relying on exactness."""
+    model, generator = agent.model, torch.Generator(goals.device).manual_seed(0)
+    reached, live = torch.zeros_like(budgets, dtype=torch.bool), torch.arange(len(goals), device=goals.device)
+    plans = None
+    while len(live):
+        if time.monotonic() > deadline:
+            return None
+        plans = agent.plan(state, goals[live], plans)[0]
+        latents = model.futures(state, plans[:, :1], model.draw_noise((len(live), 1, 1), generator))[:, 0, 0]
+        state = state.after(plans[:, 0], latents, model.config.predictor.history)
+        reached[live] = (latents - goals[live]).square().mean(1) <= model.part("uncertainty").goal_radius
+        budgets = budgets - 1
+        going = ~reached[live] & (budgets[live] > 0)
+        live, state, plans = live[going], state[going], plans[going]
+    return reached
+
+
+def _clearly_better(first: Bool[Tensor, "goals"], second: Bool[Tensor, "goals"]) -> bool:
+    """The sign test, on the goals where they differ."""
+    wins, differing = int((first & ~second).sum()), int((first ^ second).sum())
+    return differing > 0 and binomtest(wins, differing, alternative="greater").pvalue < SIGNIFICANCE

@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.timing import hardware
 
-TIMINGS = ("agreement", "planning", "replanning", "training", "sampling", "decision")
+TIMINGS = ("agreement", "planning", "replanning", "training", "sampling", "decision", "memory")
 
 print(hardware())
 for name in sys.argv[1:] or TIMINGS:

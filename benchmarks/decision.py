@@ -1,5 +1,7 @@
 """TwoRoom with default settings: collection, and the calls of `act` that replan, from 224 px frames."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 
@@ -27,11 +29,17 @@ def decision_times(agent, goals=40):
     return times, f"{reached} of {goals}"
 
 
-def main():
+@functools.cache
+def small_model():
+    """The demo's model, and the seconds that collecting and training took."""
     collecting = seconds(lambda: plannable.collect("tworoom", SCRATCH / "room", EPISODES))
-    config = plannable.TrainConfig(steps=STEPS)
-    training = seconds(lambda: plannable.train(SCRATCH / "room", SCRATCH / "small", config))
-    times, reached = decision_times(plannable.Agent.load(SCRATCH / "small"))
+    training = seconds(lambda: plannable.train(SCRATCH / "room", SCRATCH / "small", plannable.TrainConfig(steps=STEPS)))
+    return plannable.load(SCRATCH / "small"), collecting, training
+
+
+def main():
+    model, collecting, training = small_model()
+    times, reached = decision_times(plannable.Agent(model))
     header("Collection", "Training and fitting", "Decisions", "Median", "p95", "Slowest", "Goals reached")
     rate = f"{101 * EPISODES / collecting:,.0f} frames/s"
     row(rate, show(training), len(times), *map(show, np.quantile(times, [0.5, 0.95, 1])), reached)

@@ -40,8 +40,9 @@ def main(
         return f"{rate(np.concatenate([result.outcome.success for result in results]))}; {by_seed}"
 
     header("Cost or planner", *SUITES, "Median decision")
+    row("default", *(success(suite) for suite in SUITES), "")
     for cost in costs:
-        row(cost, *(success(suite, cost=cost) for suite in SUITES), "")
+        row(cost, *(success(suite, cost=cost, planner="cem") for suite in SUITES), "")
     for planner in planners:
         times, _ = decision_times(plannable.Agent(models[0], planner=planner), goals=6)
         row(planner, *(success(suite, planner=planner) for suite in SUITES), show(np.median(times)))

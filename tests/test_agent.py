@@ -1,12 +1,15 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import plannable
 from plannable import Agent, PlannableError
-from plannable.envs.tworoom import route_length
+from plannable.envs.tworoom import TwoRoom, route_length
 from plannable.evaluation.statistics import paired_difference, rate
 from plannable.evaluation.suites import make_suite
+from plannable.model.errors import LinearProbe
+from plannable.planning.costs import CVaR
 
 
 def test_the_agent_crosses_the_wall_from_full_size_images(room_model):
@@ -24,7 +27,8 @@ def test_the_agent_crosses_the_wall_from_full_size_images(room_model):
 
 def test_reach_beats_latent_and_the_baselines(room_model):
     reach, latent, oracle = (
-        plannable.evaluate(room_model, "tworoom", "detour", cost=cost, goals=30) for cost in (None, "latent", "oracle")
+        plannable.evaluate(room_model, "tworoom", "detour", cost=cost, planner="cem", goals=30)
+        for cost in ("reach", "latent", "oracle")
     )
     assert oracle.success.value == 1
     assert reach.success.value >= 0.85
@@ -64,3 +68,59 @@ def test_known_intervals():
     tight, loose = paired_difference(outcomes < 55, outcomes < 45), paired_difference(outcomes < 55, outcomes >= 55)
     assert tight.value == pytest.approx(0.1) == loose.value
     assert loose.low < 0 < tight.low
+
+
+def drive(agent, start, goal, steps=60):
+    room, states, statuses = TwoRoom(), [np.float32([start])], set()
+    agent.reset(room.observe(np.float32([goal]), 32, None)[0])
+    for _ in range(steps):
+        states.append(room.step(states[-1], agent.act(room.observe(states[-1], 32, None)[0])[None], None))
+        statuses.add(agent.status)
+    return np.concatenate(states), statuses
+
+
+def test_the_agent_says_when_it_trusts_no_plan(room_model):
+    agent, image = Agent.load(room_model), TwoRoom().observe(np.float32([[60, 100]]), 32, None)[0]
+    assert agent.status == "idle"
+    assert drive(agent, (60, 180), (60, 60), 20)[1] == {"ok"}
+    for goal, seen in ((image, image[..., ::-1]), (image[..., ::-1], image)):
+        agent.reset(goal)
+        assert np.abs(agent.act(seen)).max() <= 1
+        assert agent.status == "uncertain"
+
+
+def test_the_agent_keeps_to_actions_that_the_model_vouches_for(room_model):
+    model = plannable.load(room_model)
+    model.part("uncertainty").tried_range.mul_(0.6)  # as if only gentle actions had been logged
+    images = TwoRoom().observe(np.float32([[60, 190]] * 20 + [[60, 40]] * 20), 32, None)
+    state, goals, refused = model.encode(images[:20]), model.encode(images[20:]).latent, {}
+    for cautious in (False, True):
+        plans, _ = Agent(model, cautious=cautious).plan(state, goals)
+        refused[cautious] = model.rollout(state, model.codec.to_raw(plans)).epistemic.mean()
+    assert refused[True] < refused[False] / 2
+
+
+def test_a_constraint_holds_the_agent_back(room_model, rng):
+    model, states = plannable.load(room_model), TwoRoom().sample_states(500, rng)
+    probe = LinearProbe(model.encode(TwoRoom().observe(states, 32, rng)).latent, torch.tensor(states))
+    path, statuses = drive(Agent(model, constraint=lambda z: probe(z)[..., 1] < 120), (60, 190), (60, 50))
+    assert 105 < path[:, 1].min() < 140
+    assert "ok" in statuses
+    assert drive(Agent(model, constraint=lambda z: z[..., 0] < np.inf), (60, 190), (60, 50), 5)[1] == {"constraint"}
+
+
+def test_cvar_prefers_the_safe_bet_and_drives_the_agent(room_model):
+    futures = torch.tensor([[0.0, 0, 0, 6], [2, 2, 2, 2]]).view(1, 2, 4, 1, 1)
+    costs = [CVaR(lambda z, goal: z[..., 0, 0], share)(futures, None)[0].tolist() for share in (1, 0.5)]
+    assert costs == [[1.5, 2], [3, 2]]
+    assert np.linalg.norm(drive(Agent.load(room_model, risk=0.25), (60, 190), (60, 90), 35)[0][-1] - (60, 90)) < 16
+
+
+def test_exploring_covers_more_than_random_actions(room_model, tmp_path, cli, rng):
+    cli("collect", "tworoom", "--episodes", 6, "--explore", room_model, "--out", tmp_path / "explored")
+    plannable.collect("tworoom", tmp_path / "random", 6, policy=lambda n, _: lambda s: rng.uniform(-1, 1, (n, 2)))
+    explored, random = (
+        sum(len(np.unique(episode.state // 16, axis=0)) for episode in plannable.open_dataset(tmp_path / name))
+        for name in ("explored", "random")
+    )
+    assert explored > 1.3 * random

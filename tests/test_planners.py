@@ -4,10 +4,17 @@ import torch
 from scipy.optimize import lsq_linear
 
 import plannable
-from plannable import CEM, ICEM, MPPI, GaussNewton, GradientDescent, PlannableError, Problem
+from plannable import CEM, ICEM, MCTS, MPPI, GaussNewton, GradientDescent, PlannableError, Problem
 from plannable.planning.costs import Terminal, squared_distance
 
-PLANNERS = [CEM(2000, 30, 100), ICEM(200, 30, 20), MPPI(200, 30, 40), GradientDescent(2, 200), GaussNewton(15)]
+PLANNERS = [
+    CEM(2000, 30, 100),
+    ICEM(200, 30, 20),
+    MPPI(200, 30, 40),
+    GradientDescent(2, 200),
+    GaussNewton(15),
+    MCTS(600, 32),
+]
 each_planner = pytest.mark.parametrize("planner", PLANNERS, ids=lambda planner: type(planner).__name__)
 A = torch.tensor([[1.0, 0.5], [-0.3, 0.9]])
 
@@ -85,7 +92,7 @@ def test_no_planner_looks_past_16_chunks():
             kind(horizon=17)
 
 
-@pytest.mark.parametrize("name", ["icem", "mppi", "gradient", "gauss_newton"])
+@pytest.mark.parametrize("name", ["icem", "mppi", "mcts", "gradient", "gauss_newton"])
 def test_every_planner_drives_the_agent(room_model, name):
     assert plannable.evaluate(room_model, "tworoom", "hard", planner=name, goals=8).success.value >= 0.5
 

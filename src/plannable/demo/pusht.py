@@ -12,7 +12,7 @@ from plannable.envs.pusht.play import Demonstrations
 from plannable.evaluation.evaluate import evaluate
 from plannable.model.world_model import WorldModel
 from plannable.report.pusht import attempts_section
-from plannable.report.success import success_section
+from plannable.report.success import DEFAULT, success_section
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress
@@ -30,7 +30,7 @@ class Size:
     batch: int
 
 
-GPU, LAPTOP = Size(16_000, 4.5, 512, 256), Size(8_000, 24.0, 256, 128)
+GPU, LAPTOP = Size(14_000, 3.0, 512, 256), Size(6_000, 18.0, 256, 128)
 
 
 def setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:
@@ -60,6 +60,6 @@ def study(model: WorldModel, scale: float, demos: StrPath | None, progress: Prog
             f"Goals come from {source}, which training never saw.",
             *(f"{r.suite.name}: {r.success} of {goals} goals." for r in results),
         ],
-        [attempts_section(results[-1]), success_section(results)],
+        [attempts_section(results[-1]), success_section({r.suite.name: {DEFAULT: r} for r in results})],
         {"results": [result.to_json() for result in results]},
     )

@@ -1,6 +1,7 @@
-"""TwoRoom: one model and one planner, and how much the cost decides."""
+"""TwoRoom: one model, and how much the cost decides."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -9,12 +10,12 @@ from plannable.envs.tworoom import TwoRoom
 from plannable.evaluation.evaluate import evaluate
 from plannable.model.world_model import WorldModel
 from plannable.report import tworoom
-from plannable.report.success import success_section
+from plannable.report.success import DEFAULT, success_section
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress
 from plannable.training.config import TrainConfig
 
-EPISODES, STEPS = 1000, 800
+EPISODES, STEPS = 1000, 1000
 COSTS = ("reach", "hybrid", "trm", "latent")
 
 
@@ -23,21 +24,21 @@ def setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:
 
 
 def study(model: WorldModel, scale: float, demos: StrPath | None, progress: Progress) -> Study:
-    goals = min(100, math.ceil(100 * scale))
-    detour = {cost: evaluate(model, "tworoom", "detour", cost=cost, goals=goals, progress=progress) for cost in COSTS}
-    hard = [evaluate(model, "tworoom", "hard", cost=cost, goals=goals, progress=progress) for cost in COSTS]
-    results = [*detour.values(), *hard]
-    default, plain = detour["reach"], detour["latent"]
+    goals, results = min(100, math.ceil(100 * scale)), {}
+    for suite in ("detour", "hard"):
+        run = partial(evaluate, model, "tworoom", suite, goals=goals, progress=progress)
+        results[suite] = {DEFAULT: run(), **{cost: run(cost=cost, planner="cem") for cost in COSTS}}
+    default, plain = results["detour"][DEFAULT], results["detour"]["latent"]
     return Study(
         "Reaching goal images in TwoRoom",
         [
             f"The default agent reaches {default.success} of {goals} goals behind the wall.",
-            f"With plain latent distance as its cost, the same model and planner reach {plain.success}.",
+            f"With CEM on plain latent distance, the same model reaches {plain.success}.",
         ],
         [
             tworoom.race_section(plain, default),
             success_section(results),
             tworoom.landscape_section(model, COSTS, default.suite.goals[tworoom.telling_goal(plain, default)]),
         ],
-        {"results": [result.to_json() for result in results]},
+        {"results": [result.to_json() for rows in results.values() for result in rows.values()]},
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -40,5 +41,5 @@ class State:
 
 
 def join_time(*parts: Float[Tensor, "*#batch time width"]) -> Float[Tensor, "*batch total width"]:
-    batch = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
+    batch = np.broadcast_shapes(*(part.shape[:-2] for part in parts))  # torch's own is far slower
     return torch.cat([part.expand(*batch, -1, -1) for part in parts], -2)

@@ -30,7 +30,7 @@ from plannable.runtime.files import StrPath
 from plannable.runtime.graphs import graphed
 
 STATUSES = np.array(["ok", "uncertain", "constraint"])
-CAREFUL_ITERATIONS = 3
+CAREFUL_ITERATIONS, CAREFUL_SAMPLES = 2, 64
 REFUSAL_PENALTY, VIOLATION_PENALTY = 1e3, 1e5  # far above any cost, so they rank first
 FUTURES = 12  # sampled per candidate by a risk-aware agent
 
@@ -140,7 +140,10 @@ class Agent(ChunkedPolicy):
         if careful or self.constraint:
             problem = replace(problem, penalty=partial(self._penalty, careful))
         if careful and isinstance(planner, SamplingPlanner):
-            planner = replace(planner, iterations=min(planner.iterations, CAREFUL_ITERATIONS))
+            samples, iterations = min(planner.samples, CAREFUL_SAMPLES), min(planner.iterations, CAREFUL_ITERATIONS)
+            planner = replace(
+                planner, samples=samples, iterations=iterations, elites=min(planner.elites, samples // 8 + 1)
+            )
         if (count := self.strategy.proposals) and not (careful and planner):
             drawn = propose(self._engine, state, target, count, self.strategy.horizon, self._generator)
             guess = problem.best(torch.cat([drawn, guess[:, None]], 1) if planner else drawn)

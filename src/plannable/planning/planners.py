@@ -29,7 +29,7 @@ class Strategy:
 STRATEGIES = {
     "cem": Strategy(CEM()),
     "guided": Strategy(CEM(64, 2, 8, horizon=8, spread=0.1), proposals=128),
-    "hierarchical": Strategy(CEM(), subgoals=True),
+    "hierarchical": Strategy(CEM(96, 3, 10), subgoals=True),
     "prior": Strategy(None, proposals=1),
     "icem": Strategy(ICEM()),
     "mppi": Strategy(MPPI()),

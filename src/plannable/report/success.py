@@ -1,6 +1,6 @@
 """Success by cost, beside the baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,21 +8,22 @@ from plannable.evaluation.evaluate import Result
 from plannable.evaluation.statistics import Estimate, rate
 from plannable.report.page import BLUE, GREY, Picture, Section, new_plot, picture
 
+DEFAULT = "default agent"
 
-def success_section(results: Sequence[Result]) -> Section:
-    suites: dict[str, dict[str, Estimate]] = {}
-    for result in results:
-        suites.setdefault(result.suite.name, {})[result.cost] = result.success
-    for result in results:
-        suites[result.suite.name] |= {n.replace("_", " "): rate(o.success) for n, o in result.baselines.items()}
-    first = results[0]
-    rows = [[name, *(str(rates[name]) for rates in suites.values())] for name in suites[first.suite.name]]
+
+def success_section(results: Mapping[str, Mapping[str, Result]]) -> Section:
+    """`results` is by suite, and then by row. Rows other than DEFAULT are costs under plain CEM."""
+    suites = {}
+    for suite, rows in results.items():
+        first = next(iter(rows.values()))
+        baselines = {name.replace("_", " "): rate(outcome.success) for name, outcome in first.baselines.items()}
+        suites[suite] = {name: result.success for name, result in rows.items()} | baselines
     return Section(
-        "Success by cost",
-        f"Every row faces the same {len(first.suite)} goals a suite, with the same number of steps. "
-        "The agent sees images only. Intervals are 95% Wilson intervals.",
-        [_bars(name, rates, len(first.baselines)) for name, rates in suites.items()],
-        [["Cost", *suites], *rows],
+        "Success",
+        f"Every row faces the same {len(first.suite)} goals a suite, and agents see images only. A row that is named "
+        "after a cost uses plain CEM. Intervals are 95% Wilson intervals.",
+        [_bars(name, rates, len(baselines)) for name, rates in suites.items()],
+        [["", *suites], *([name, *(str(rates[name]) for rates in suites.values())] for name in suites[suite])],
     )
 
 

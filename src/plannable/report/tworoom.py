@@ -58,9 +58,11 @@ def race_section(worse: Result, better: Result) -> Section:
     palette, buffer = frames[0].quantize(64), io.BytesIO()
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(buffer, "GIF", save_all=True, append_images=rest, duration=[1500] + [90] * len(rest), loop=0)
-    caption = f"Left, the cost “{worse.cost}”. Right, the default cost “{better.cost}”. The ring is the goal."
-    text = "Both agents use the same world model and the same search, and get the goal as an image."
-    return Section("One goal, two costs", text, [Picture(buffer.getvalue(), caption, "gif")])
+    caption = (
+        f"Left, CEM on the cost “{worse.cost}”. Right, the default agent, with “{better.cost}”. The ring is the goal."
+    )
+    text = "Both agents use the same world model, and get the goal as an image."
+    return Section("One goal, two agents", text, [Picture(buffer.getvalue(), caption, "gif")])
 
 
 def _panel(result: Result, index: int, step: int, colour: str) -> Image.Image:

@@ -119,7 +119,7 @@ LEWM_PREDICTOR = PredictorConfig(
 )
 
 PRESETS = {
-    "small": Recipe(sigreg=0.05, reconstruct=4.0, inverse=0.5),
+    "small": Recipe(reconstruct=4.0, inverse=0.5),
     "pldm": Recipe(objective="pldm", inverse=0.5),
     "dino": Recipe(encoder="dino", image_size=112, vit=ViTConfig(384, 12, 6, 1536, 14, 1e-6), shift=0),
     "lewm": Recipe(

@@ -139,7 +139,7 @@ def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
     prior = ActionPrior(latent, model.config.chunk, *((512, 3) if wide else (192, 2))).to(model.device)
     noise = NoiseObjective(model, table)
     jobs = {
-        "reach": _Job(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 2e-3),
+        "reach": _Job(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 6e-3),
         "prior": _Job(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
         "noise": _Job(noise.head, noise, few, 4e-3),
     }

@@ -1,6 +1,6 @@
 """Pick a model's default planner and cost by trying them, in imagination, on goals from held-out episodes.
 
-The model is both the planner and the judge, so a trial is weak evidence. The cheapest candidate that
+The model is both the planner and the judge, so a trial is weak evidence. The first candidate that
 reaches nearly every goal is taken. Failing that, the search that keeps closest to the data stands,
 unless another is clearly better on the same goals.
 """
@@ -21,7 +21,7 @@ from plannable.planning.agent import Agent
 from plannable.runtime.progress import Progress
 from plannable.training.table import LatentTable
 
-CANDIDATES = (("cem", "reach"), ("hierarchical", "reach"), ("guided", "reach"), ("guided", "hybrid"))
+CANDIDATES = (("hierarchical", "reach"), ("guided", "reach"), ("cem", "reach"), ("guided", "hybrid"))
 FALLBACK = "guided", "reach"
 GOALS = 48
 GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05

@@ -180,7 +180,7 @@ class Job:
             )
             budget = Budget(math.ceil(self.recipe.refine * steps), clock.share(0.25))
             trainer.finish(budget, "refine predictor", self.progress)
-        config = replace(config, steps=min(default_steps(train), (8 if self.config.minutes else 2) * steps))
+        config = replace(config, steps=min(default_steps(train), 4 * steps))
         fit_parts(model, train, held, config, clock, self.progress)
 
     def _measure(self, losses: dict[str, float]) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+import numpy as np
+import torch
+
+import plannable
+from plannable.envs.maze import Maze, route_steps
+from plannable.evaluation.suites import make_suite
+from plannable.model.routes import Routes
+
+
+def test_subgoals_follow_a_one_way_ring():
+    torch.manual_seed(0)
+    angles = torch.arange(2000) * 2 * torch.pi / 200
+    ring = torch.stack([angles.cos(), angles.sin()], 1)
+
+    def arc(first, second):
+        return (first * second).sum(1).clamp(-1, 1).acos() * 200 / (2 * torch.pi)
+
+    routes = Routes.build(ring, torch.arange(1995), 5, arc)
+    behind, near = ring[[180]], ring[[8]]
+    assert 10 <= arc(routes(ring[:1], behind), ring[:1]) <= 22
+    assert routes(ring[:1], behind)[0, 1] > 0  # the long way round, which is the only one that was logged
+    assert torch.equal(routes(ring[:1], near), near)
+
+
+def test_far_goals_lie_beyond_any_rollout_and_any_episode(rng):
+    suite, maze = make_suite("maze", "far", goals=20), Maze()
+    routes = route_steps(suite.starts, suite.goals)
+    assert routes.min() > 80 > maze.episode_steps
+    np.testing.assert_array_equal(suite.budgets, (2 * routes).astype(int))
+    states = maze.sample_states(100, rng)
+    for _ in range(100):
+        before, states = states, maze.step(states, rng.choice([-1.0, 1.0], (100, 2)), rng)
+    assert maze.is_free(states).all()
+    assert route_steps(before, states).max() <= 2.5
+
+
+def test_fit_chooses_a_planner_from_trials(room_model):
+    chosen = plannable.load(room_model).record["planning"]
+    assert chosen["imagined_success"][f"{chosen['planner']} with {chosen['cost']}"] >= 0.9
+
+
+def test_the_prior_proposes_useful_plans(room_model):
+    alone, guided = (
+        plannable.evaluate(room_model, "tworoom", "hard", planner=p, goals=20) for p in ("prior", "guided")
+    )
+    assert alone.success.value >= 0.5
+    assert guided.success.value >= 0.75

@@ -30,7 +30,7 @@ def seconds(work):
     return time.perf_counter() - began
 
 
-def median_seconds(work, patience=3.0):
+def median_seconds(work, patience=1.0 if DEVICE.type == "cuda" else 3.0):
     """The median of up to 15 runs, stopping once `patience` seconds are spent."""
     times = [seconds(work)]
     while sum(times) < patience and len(times) < 15:

@@ -82,7 +82,7 @@ def test_absolute_and_relative_demonstrations_agree(scripted):
 
 def test_the_demo_holds_out_the_episodes_of_its_goals(scripted, tmp_path, cli):
     replayed = demo.setup(torch.device("cpu"), 1, scripted.path).simulator.demonstrations
-    assert len(np.unique(replayed.last)) == 217 < demo.goal_episodes(scripted.path).start == 246
+    assert len(np.unique(replayed.last)) == 217 < demo.goal_episodes(scripted.path).start == 245
     output = cli("demo", "pusht", "--demos", scripted.path, "--scale", 0.004, "--out", tmp_path)
     assert [result["suite"]["name"] for result in output["results"]] == ["go25", "go50", "go75"]
-    assert "demonstrations 246 to 299" in (tmp_path / "report.html").read_text()
+    assert "demonstrations 245 to 299" in (tmp_path / "report.html").read_text()

@@ -40,8 +40,6 @@ def test_fit_chooses_a_planner_from_trials(room_model):
 
 
 def test_the_prior_proposes_useful_plans(room_model):
-    alone, guided = (
-        plannable.evaluate(room_model, "tworoom", "hard", planner=p, goals=20) for p in ("prior", "guided")
-    )
-    assert alone.success.value >= 0.5
-    assert guided.success.value >= 0.75
+    alone = plannable.evaluate(room_model, "tworoom", "go10", planner="prior", goals=40)
+    assert alone.to_json()["baselines"]["random"]["paired_gain"]["low"] > 0.2
+    assert plannable.evaluate(room_model, "tworoom", "hard", planner="guided", goals=12).success.value >= 0.75

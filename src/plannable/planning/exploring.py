@@ -20,7 +20,7 @@ DISCOUNT = 0.7  # per chunk, since predictions in unknown territory soon mean li
 
 
 class Explorer(ChunkedPolicy):
-    """It seeks actions that were never tried in a state, by the data or by itself since `reset`."""
+    """It seeks actions that were never tried in a state, and states that it has not itself seen since `reset`."""
 
     def __init__(self, model: WorldModel, planner: SamplingPlanner | None = None, *, seed: int = 0) -> None:
         super().__init__(model, tuned(model), seed)
@@ -45,11 +45,14 @@ class Explorer(ChunkedPolicy):
         uncertainty = self.model.part("uncertainty")
         before = join_time(start[0][:, None, -1:], latents[:, :, :-1])
         actions = uncertainty.steps(candidates).mean(-2)
-        gaps = uncertainty.remembered_gaps(self.model.part("memory"), before, actions)
-        if tried := start[2:]:
-            gaps = gaps.minimum(uncertainty.gaps(before.flatten(1, 2), actions.flatten(1, 2), *tried).view_as(gaps))
-        weights = DISCOUNT ** torch.arange(candidates.shape[2], device=gaps.device)
-        return -(gaps[..., 1].add(1e-6).log() * weights).sum(-1)
+        untried = uncertainty.remembered_gaps(self.model.part("memory"), before, actions)[..., 1]
+        unvisited = torch.ones_like(untried)
+        if own := start[2:]:
+            means = actions.flatten(1, 2)
+            untried = untried.minimum(uncertainty.gaps(before.flatten(1, 2), means, *own)[..., 1].view_as(untried))
+            unvisited = uncertainty.gaps(latents.flatten(1, 2), means, *own)[..., 0].view_as(untried)
+        weights = DISCOUNT ** torch.arange(candidates.shape[2], device=untried.device)
+        return -((untried * unvisited + 1e-9).log() * weights).sum(-1)
 
 
 def exploring(model: WorldModel, simulator: Simulator) -> Callable[[int, np.random.Generator], Behaviour]:

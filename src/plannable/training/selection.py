@@ -66,15 +66,20 @@ def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]
 
 
 def _trial(agent: Agent, state: State, goals: Tensor, budgets: Tensor, deadline: float) -> Bool[Tensor, "goals"] | None:
-    """Which goals are reached, or `None` if time runs out. Sampled noise keeps a plan from relying on exactness."""
-    model, generator = agent.model, torch.Generator(goals.device).manual_seed(0)
+    """Which goals are reached, or `None` if time runs out.
+
+    Each prediction is moved to the nearest remembered frame, so that errors cannot add up to an unreal state.
+    """
+    model = agent.model
     reached, live = torch.zeros_like(budgets, dtype=torch.bool), torch.arange(len(goals), device=goals.device)
     plans = None
     while len(live):
         if time.monotonic() > deadline:
             return None
         plans = agent.plan(state, goals[live], plans)[0]
-        latents = model.futures(state, plans[:, :1], model.draw_noise((len(live), 1, 1), generator))[:, 0, 0]
+        predicted = model.predict(state, plans[:, :1])
+        around = model.part("memory").nearby(predicted[:, 0])[0]
+        latents = around[range(len(live)), (around - predicted).square().sum(-1).argmin(1)]
         state = state.after(plans[:, 0], latents, model.config.predictor.history)
         reached[live] = (latents - goals[live]).square().mean(1) <= model.part("uncertainty").goal_radius
         budgets = budgets - 1
@@ -84,6 +89,6 @@ def _trial(agent: Agent, state: State, goals: Tensor, budgets: Tensor, deadline:
 
 
 def _clearly_better(first: Bool[Tensor, "goals"], second: Bool[Tensor, "goals"]) -> bool:
-    """The sign test, on the goals where they differ."""
+    """The sign test, on the goals where they differ. A trial that mostly fails is no evidence."""
     wins, differing = int((first & ~second).sum()), int((first ^ second).sum())
-    return differing > 0 and binomtest(wins, differing, alternative="greater").pvalue < SIGNIFICANCE
+    return first.float().mean().item() > 0.5 and differing > 0 and binomtest(wins, differing, alternative="greater").pvalue < SIGNIFICANCE

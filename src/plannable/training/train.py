@@ -134,7 +134,7 @@ class Job:
         self.train, self.held = replace(train, observations=columns), replace(held, observations=columns)
         sample = np.random.default_rng(0).choice(train.at_most(1_000_000).rows(), 2048)
         for name, branch in self.model.encoder.named.items():
-            branch.adapt(gather(columns[name], sample if recipe.encoder != "vit" else sample[:1], device))
+            branch.adapt(gather(columns[name], sample if recipe.encoder != "vit" else sample[:1], device).to(device))
         windows = Windows(self.train, frames, config.action_block)
         self.batches = WindowBatches(self.train, windows, recipe.batch, config.seed, device)
         objective = OBJECTIVES[recipe.objective](self.model, config, recipe).to(device)

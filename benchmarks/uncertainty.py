@@ -119,13 +119,13 @@ def bands(folder, seed):
 def risk(folder, seed):
     model, _ = trained(folder, "cliff", "cliff", 2000, 800, seed)
     header("Agent", "Failed", "Fell", "Median steps to the goal")
-    for name, share in (("default", None), ("risk=0.25", 0.25)):
-        outcome = plannable.evaluate(model, "cliff", "edge", risk=share, goals=100, seed=seed).outcome
+    for name, options in (("default", {}), ("flat CEM", {"planner": "cem"}), ("risk=0.25", {"risk": 0.25})):
+        outcome = plannable.evaluate(model, "cliff", "edge", seed=seed, **options).outcome
         fell = Cliff().fallen(outcome.paths[:, -1])
         row(name, rate(~outcome.success), rate(fell), np.median(outcome.steps[outcome.success]))
 
 
-def exploration(folder, seed, runs=20, limit=8_000):
+def exploration(folder, seed, runs=20, limit=20_000):
     """Steps until a run has visited half of the other room's 16 px cells."""
     left, rng = Fenced(lambda states: states[:, 0] > 100), np.random.default_rng(seed)
     model, _ = trained(folder, "left", left, room_demo.EPISODES, room_demo.STEPS, seed)

@@ -63,6 +63,8 @@ class Agent(ChunkedPolicy):
         of the last plan. `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler.
         """
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
+        if risk and planner is None and make_strategy(None, model).subgoals:
+            planner = "cem"  # a route is the shortest way, however risky
         self.strategy, self.constraint, self.risk = make_strategy(planner, model), constraint, risk
         self.cautious, self.warm_start = cautious, warm_start
         sampling = isinstance(self.strategy.search, SamplingPlanner | None)

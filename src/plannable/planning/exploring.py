@@ -51,6 +51,8 @@ class Explorer(ChunkedPolicy):
             means = actions.flatten(1, 2)
             untried = untried.minimum(uncertainty.gaps(before.flatten(1, 2), means, *own)[..., 1].view_as(untried))
             unvisited = uncertainty.gaps(latents.flatten(1, 2), means, *own)[..., 0].view_as(untried)
+            # From an unfamiliar state, where a chunk would lead is a guess. What was tried there is not.
+            unvisited[self.model.is_unfamiliar(start[0][:, -1])] = 1
         weights = DISCOUNT ** torch.arange(candidates.shape[2], device=untried.device)
         return -((untried * unvisited + 1e-9).log() * weights).sum(-1)
 

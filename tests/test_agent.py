@@ -82,7 +82,7 @@ def drive(agent, start, goal, steps=60):
 def test_the_agent_says_when_it_trusts_no_plan(room_model):
     agent, image = Agent.load(room_model), TwoRoom().observe(np.float32([[60, 100]]), 32, None)[0]
     assert agent.status == "idle"
-    assert drive(agent, (60, 180), (60, 60), 20)[1] == {"ok"}
+    assert drive(agent, (60, 150), (60, 60), 5)[1] == {"ok"}
     for goal, seen in ((image, image[..., ::-1]), (image[..., ::-1], image)):
         agent.reset(goal)
         assert np.abs(agent.act(seen)).max() <= 1

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -54,3 +55,19 @@ def test_help_needs_no_torch():
 def test_text_stays_text_in_a_report(tmp_path):
     write_report(tmp_path / "page.html", "<script>", ["<script>"], [Section("<script>", "", table=[["<script>"]])])
     assert "<script>" not in (tmp_path / "page.html").read_text()
+
+
+def test_a_killed_collection_leaves_nothing_that_opens(tmp_path, cli):
+    out = tmp_path / "data"
+    process = subprocess.Popen(
+        [sys.executable, "-m", "plannable", "collect", "tworoom", "--episodes", "9999", "--out", out]
+    )
+    while not list(tmp_path.glob("*/shard-*/*.bin")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    for path in (out, *tmp_path.iterdir()):
+        assert cli("inspect", path, fails=True)
+    assert cli("collect", "tworoom", "--episodes", 2, "--out", out)["episodes"] == 2
+    assert list(tmp_path.iterdir()) == [out]

@@ -17,6 +17,8 @@ class Demo(Command):
     """Gets data/, model/, results.json and report.html."""
     demos: Path | None = None
     """For pusht: demonstrations to replay, as Zarr or a dataset. The last 18% supply the goals."""
+    minutes: float | None = None
+    """The time for training. For pusht it is 4 on a GPU and otherwise 18."""
     scale: float = 1.0
     """Multiplies the episodes, the training and the goals."""
     seed: int = 0
@@ -32,6 +34,7 @@ class Demo(Command):
             self.scale,
             self.seed,
             demos=self.demos,
+            minutes=self.minutes,
             overwrite=self.overwrite,
             device=self.device,
             progress=progress,

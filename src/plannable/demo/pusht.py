@@ -30,7 +30,7 @@ class Size:
     batch: int
 
 
-GPU, LAPTOP = Size(14_000, 3.0, 512, 256), Size(6_000, 18.0, 256, 128)
+GPU, LAPTOP = Size(10_000, 4.0, 512, 256), Size(6_000, 18.0, 256, 128)
 
 
 def setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:

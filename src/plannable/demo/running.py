@@ -25,6 +25,7 @@ def run_demo(
     seed: int = 0,
     *,
     demos: StrPath | None = None,
+    minutes: float | None = None,
     overwrite: bool = False,
     device: str = "auto",
     progress: Progress = silent,
@@ -35,6 +36,8 @@ def run_demo(
     require(demos is None or env == "pusht", "Only the pusht demo takes --demos.")
     setup = demo.setup(pick_device(device), scale, demos)
     config = replace(setup.training, seed=seed)
+    if minutes is not None:
+        config = replace(config, steps=None, minutes=minutes)
     config.check()
     check_free(out / "model", checkpoint.MANIFEST, overwrite)
     for path in (report, results):

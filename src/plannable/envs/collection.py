@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +58,8 @@ def collect(
             played: Iterator[tuple[np.ndarray, np.ndarray]] = map(job, batches)
             if simulator.slow and policy is None and workers > 1:
                 # Forked workers need no `if __name__ == "__main__"` in the caller, and they never touch torch.
-                played = stack.enter_context(multiprocessing.get_context("fork").Pool(workers)).imap(job, batches)
+                pool = multiprocessing.get_context("fork").Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+                played = stack.enter_context(pool).imap(job, batches)
             drawers = stack.enter_context(ThreadPoolExecutor(min(workers, 8)))
             for (first, count), (paths, actions) in zip(batches, played, strict=True):
                 yield from drawers.map(observed, range(first, first + count), paths, actions)

@@ -13,7 +13,9 @@ from plannable.evaluation.suites import Suite, make_suite
 from plannable.model.checkpoint import load
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
+from plannable.planning.mcts import MCTS
 from plannable.planning.planners import Planning, Strategy, make_strategy
+from plannable.planning.sampling import SamplingPlanner
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
@@ -80,8 +82,10 @@ def evaluate(
     if cost == ORACLE:
         require(tasks.env == "tworoom", "Only tworoom has an oracle.")
         assert isinstance(model, WorldModel)
-        strategy = Strategy(search := make_strategy(planner, model).search)
+        search = make_strategy(planner or "cem", model).search
+        require(isinstance(search, SamplingPlanner | MCTS), "The oracle needs cem, icem, mppi or mcts.")
         assert search is not None
+        strategy = Strategy(search)
         controller = runner.tworoom_oracle(search, model.action_block)
     else:
         agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)

@@ -103,10 +103,8 @@ class WorldModel(nn.Module):
 
     def is_unfamiliar(self, latents: Float[Tensor, "*batch latent"]) -> Bool[Tensor, "*batch"]:
         """Whether encoded observations lie so far from the data that every rollout from them is refused."""
-        uncertainty, actions = (
-            self.part("uncertainty"),
-            latents.new_zeros(*latents.shape[:-1], self.config.action_width),
-        )
+        uncertainty = self.part("uncertainty")
+        actions = latents.new_zeros(*latents.shape[:-1], self.config.action_width)
         return uncertainty.remembered_gaps(self.part("memory"), latents, actions)[..., 0] > uncertainty.ceiling
 
     def trace(self, state: State, chunks: Float[Tensor, "*batch chunks chunk"], observed: bool = True) -> Trace:

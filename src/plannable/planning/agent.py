@@ -151,10 +151,8 @@ class Agent(ChunkedPolicy):
             guess = problem.best(torch.cat([drawn, guess[:, None]], 1) if planner else drawn)
         plans = planner.plan(problem, self._generator, guess).actions if planner else guess
         path = self._engine.predict(state, plans)
-        verdicts, mendable = (
-            torch.zeros_like(goal[:, 0], dtype=torch.long),
-            torch.zeros_like(goal[:, 0], dtype=torch.bool),
-        )
+        verdicts = torch.zeros_like(goal[:, 0], dtype=torch.long)
+        mendable = verdicts.bool()
         if self.cautious:
             refused = self._engine.doubt(state, plans, path)[:, -1] > 1
             lost, aimless = self._engine.is_unfamiliar(torch.stack([state.latent, goal]))

@@ -31,6 +31,10 @@ class Explorer(ChunkedPolicy):
         self._restart(None)
         self._tried: tuple[Tensor, ...] = ()  # latents and mean actions, each (problems, decisions, width)
 
+    def narrow(self, keep: np.ndarray) -> None:
+        super().narrow(keep)
+        self._tried = tuple(x[torch.from_numpy(keep)] for x in self._tried)
+
     def _decide(self, state: State) -> Plans:
         problem = self._problem(state, state.latent, lambda latents, goal: torch.zeros_like(latents[:, :, 0, 0]))
         problem = replace(problem, start=(*problem.start, *self._tried), penalty=self._familiarity)

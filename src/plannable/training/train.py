@@ -120,6 +120,8 @@ class Job:
     ) -> None:
         self.config, self.workspace, self.progress = config, workspace, progress
         recipe = config.recipe()
+        if recipe.encoder == "vit" and device.type != "cuda" and config.batch is None:
+            recipe = replace(recipe, batch=16)  # the paper's 128 takes more memory than a laptop has
         require(
             recipe.batch % ranks.world_size() == 0,
             f"--batch {recipe.batch} must be a multiple of the {ranks.world_size()} processes.",

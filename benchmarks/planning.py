@@ -83,8 +83,8 @@ def main(cases=CASES):
         "Our warm-up",
     )
     for cem, problems in cases:
-        if DEVICE.type == "cpu" and (cem, problems) == (PAPER, 50):
-            continue  # the peer would take a quarter of an hour
+        if DEVICE.type == "cpu" and cem is PAPER and problems > 1:
+            continue  # the peer would take half an hour
         ours = []
         for compile in (True, False):
             plan = our_plan(cem, problems, compile=compile)

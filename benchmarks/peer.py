@@ -20,7 +20,7 @@ PREDICTOR |= {"mlp_dim": 2048, "dim_head": 64, "dropout": 0.1}
 
 @functools.cache
 def _skip_package_files():
-    """The peer's `__init__` files import its simulators and databases, which nothing here needs."""
+    """The peer's `__init__` files import its simulators and databases, which the timed code does not need."""
     root = importlib.util.find_spec("stable_worldmodel").submodule_search_locations[0]
     for name in ("", ".wm", ".solver", ".data", ".data.formats"):
         package = sys.modules["stable_worldmodel" + name] = types.ModuleType("stable_worldmodel" + name)

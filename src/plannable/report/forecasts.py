@@ -13,7 +13,7 @@ def forecast_section(
 ) -> Section:
     pictures = []
     for index, sensor in enumerate(sensors):
-        axes = new_plot()
+        axes = new_plot(4.4, 3.6)
         for (name, forecast), colour in zip(forecasts.items(), (BLUE, ORANGE, GREY), strict=True):
             edges = (forecast.low, forecast.median, forecast.high)
             low, median, high = (np.append(start[index], x[modality][:, index].cpu().numpy()) for x in edges)
@@ -26,10 +26,14 @@ def forecast_section(
                     time[vouched], median[vouched], "X", color=colour, markersize=10, label=f"{name}: outside the data"
                 )
         axes.set(xlabel="step", ylabel=sensor)
-        axes.legend(frameon=False, fontsize=9)
+        axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1))
         pictures.append(picture(axes, sensor))
     rows = [
-        [name, f"{f.rollout.steps} of {len(f.rollout.epistemic)}", f"{f.rollout.epistemic[-1] / f.rollout.ceiling:.2g}"]
+        [
+            name,
+            f"{f.rollout.steps} of {len(f.rollout.epistemic)}",
+            f"{f.rollout.epistemic[-1] / f.rollout.ceiling:,.2f}",
+        ]
         for name, f in forecasts.items()
     ]
     text = "Lines are medians, and bands hold 90% of outcomes. A cross marks where the model stops predicting."

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, RandomSampler
 import plannable
 from benchmarks import peer
 from benchmarks.timing import SCRATCH, header, median_seconds, row
-from plannable.data.corpus import Corpus, Windows
+from plannable.data.corpus import Corpus
 from plannable.training.batches import WindowBatches
 
 BATCH, BATCHES = 128, 4
@@ -39,7 +39,7 @@ def main():
     for size in (64, 224):
         data = plannable.collect("tworoom", SCRATCH / f"windows{size}", 50, image_size=size)
         corpus, steps = Corpus.open(data), iter(range(10**7))
-        batches = WindowBatches(corpus, Windows(corpus, 4, 5), BATCH, 0, torch.device("cpu"))
+        batches = WindowBatches(corpus, 4, 5, BATCH, 0, torch.device("cpu"))
         ours = (
             BATCH * BATCHES / median_seconds(lambda b=batches, s=steps: [b(next(s)) and None for _ in range(BATCHES)])
         )

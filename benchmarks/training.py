@@ -48,8 +48,9 @@ def measure(step):
 def main():
     images = torch.randint(256, (BATCH, 4, 224, 224, 3), dtype=torch.uint8, device=DEVICE)
     actions, trainer = torch.randn(BATCH, 15, 2, device=DEVICE), our_trainer()
+    has = torch.ones(BATCH, 2, dtype=torch.bool, device=DEVICE)
     theirs, _ = measure(peer_step(images))
     with compiled_for_training(trainer.objective):
-        ours, warm_up = measure(lambda: trainer.update(actions, images))
+        ours, warm_up = measure(lambda: trainer.update(actions, has, images))
     header("Windows", "Peer", "Ours", "Ratio", "Our first three steps")
     row(BATCH, show(theirs), show(ours), f"{theirs / ours:.1f}x", show(warm_up))

@@ -118,7 +118,7 @@ def test_cvar_prefers_the_safe_bet_and_drives_the_agent(room_model):
 
 def test_exploring_covers_more_than_random_actions(room_model, tmp_path, cli, rng):
     cli("collect", "tworoom", "--episodes", 6, "--explore", room_model, "--out", tmp_path / "explored")
-    plannable.collect("tworoom", tmp_path / "random", 6, policy=lambda n, _: lambda s: rng.uniform(-1, 1, (n, 2)))
+    plannable.collect("tworoom", tmp_path / "random", 6, policy=lambda frame: rng.uniform(-1, 1, 2))
     explored, random = (
         sum(len(np.unique(episode.state // 16, axis=0)) for episode in plannable.open_dataset(tmp_path / name))
         for name in ("explored", "random")

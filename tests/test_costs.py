@@ -24,7 +24,7 @@ def test_reach_stitches_episodes_and_knows_a_one_way_ring(tmp_path):
     corpus = Corpus.open(plannable.write_dataset(episodes, tmp_path / "ring"))
     torch.manual_seed(0)
     model = WorldModel(ModelConfig({"x": (12,)}, 1, 1), ActionCodec(ActionSpace((0,), (0,)), [0.0], [1.0], 1))
-    table = LatentTable(model, corpus, torch.tensor(corpus.observations["x"].take(corpus.rows())))
+    table = LatentTable(model, corpus, torch.tensor(corpus.observations["x"].take(corpus.rows()))[None])
     head = DistanceHead(12, 64, unit=5.0)
     Trainer(ReachObjective(head, table, table.latents), 5e-3, 0, 0).finish(Budget(900), "", silent)
     steps = head(torch.eye(12)[:1], torch.eye(12)).detach()

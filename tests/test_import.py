@@ -56,9 +56,10 @@ def test_faults_are_named(tmp_path):
     refused(write_zarr(tmp_path / "a", ends=(4, 12)), "has 10 rows")
     refused(write_zarr(tmp_path / "b", action=np.full((10, 2), np.nan)), "'actions' is NaN")
     refused(write_zarr(tmp_path / "c"), "no column 'wrist'", observe=("wrist",))
-    refused(tmp_path, "no format")
+    refused(tmp_path, "several datasets")
+    refused(tmp_path / "c/meta", "no format")
     (tmp_path / "c/data/img/1.0.0.0").write_bytes(b"truncated")
-    refused(tmp_path / "c", "data/img is damaged in episode 1")
+    refused(tmp_path / "c", "Episode 1 .*data/img.*damaged")
     (tmp_path / "c/data/img/1.0.0.0").unlink()
     refused(tmp_path / "c", "lacks 1 of its 3 chunk files")
 

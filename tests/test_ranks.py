@@ -43,7 +43,7 @@ def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
     for kind in OBJECTIVES.values():
         model = reference.randomised(build_model(Corpus.open(tiny_data), config, recipe))
         model.encoder.branches[0].adapt(frames.flatten(0, 1))
-        cases.append((kind(model, config, recipe), (torch.randn(8, 15, 2), frames)))
+        cases.append((kind(model, config, recipe), (torch.randn(8, 15, 2), torch.ones(8, 2).bool(), frames)))
     torch.multiprocessing.spawn(compare, (cases, tmp_path / "rendezvous"), nprocs=2)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plannable import Episode, PlannableError, open_dataset, write_dataset
-from plannable.data import store
+from plannable.data import writing
 from plannable.data.column import Column
 from plannable.data.corpus import Corpus, Windows
 from plannable.runtime.files import exclusive
@@ -21,7 +21,7 @@ def counter(first, frames):
 
 @pytest.fixture
 def counters(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 20_000)
     return write_dataset([counter(30 * i, 8 + 3 * i) for i in range(6)], tmp_path / "données d'essai")
 
 
@@ -64,10 +64,10 @@ def test_a_column_indexes_like_one_array(lengths, width):
     ("episode", "cause"),
     [
         (Episode({"x": np.zeros((4, 2))}, np.zeros((4, 1))), "4 rows of 'actions', not 3"),
-        (Episode({"x": np.array([[0.0], [np.nan]])}), "NaN or infinite at step 1"),
+        (Episode({"x": np.array([[0.0], [np.nan]])}), "NaN, empty or infinite at step 1"),
         (Episode({"x": np.zeros((3, 8, 8, 3))}), "uint8"),
         (Episode({"x": np.zeros((1, 2))}), "needs two"),
-        (Episode({"x": np.zeros((3, 2))}), "but the first has"),
+        (Episode({"count": np.zeros((3, 2))}), "but the first has"),
     ],
 )
 def test_a_bad_episode_is_named_and_leaves_nothing(tmp_path, episode, cause):

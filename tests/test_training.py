@@ -48,7 +48,9 @@ def test_stop_gradient_changes_gradients_but_not_the_loss(tiny_data):
     for config in (QUICK, replace(QUICK, stop_gradient=True)):
         model = build_model(Corpus.open(tiny_data), config, config.recipe())
         frames = torch.tensor(tiny_data[0].observations["pixels"][:32]).unflatten(0, (8, 4))
-        loss = OBJECTIVES["lewm"](model, config, config.recipe())(torch.zeros(8, 15, 2), frames)["prediction"]
+        loss = OBJECTIVES["lewm"](model, config, config.recipe())(
+            torch.zeros(8, 15, 2), torch.ones(8, 2).bool(), frames
+        )["prediction"]
         results.append((loss, torch.autograd.grad(loss, model.encoder.projector[0].weight)[0]))
     assert results[0][0] == results[1][0]
     assert not torch.allclose(results[0][1], results[1][1])

@@ -11,8 +11,10 @@ import gymnasium
 _EXPORTS = {
     "data.episode": ("ActionSpace", "Episode"),
     "data.importing": ("import_dataset",),
-    "data.readers.source": ("ColumnChoice",),
-    "data.store": ("Dataset", "open_dataset", "write_dataset"),
+    "data.choice": ("ColumnChoice",),
+    "data.exporting": ("export_dataset",),
+    "data.store": ("Dataset", "open_dataset"),
+    "data.writing": ("write_dataset",),
     "envs.collection": ("collect",),
     "evaluation.evaluate": ("evaluate",),
     "model.checkpoint": ("load",),

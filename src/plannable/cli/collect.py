@@ -1,10 +1,14 @@
+import json
+import pkgutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
 from plannable.cli.command import Command, Output, Overwrite
-from plannable.runtime.errors import require
+from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.progress import Progress
 
 
@@ -13,7 +17,7 @@ class Collect(Command):
     """Log episodes from an environment."""
 
     env: Positional[str]
-    """tworoom, maze, pusht, dose or cliff."""
+    """tworoom, maze, pusht, dose, cliff, or a Gymnasium id."""
     episodes: int
     out: Path
     """The dataset's folder."""
@@ -21,6 +25,12 @@ class Collect(Command):
     """Steps per episode, by default the environment's own."""
     image_size: int | None = None
     """Pixels a side, up to 224. By default the size that the environment needs for training."""
+    observe: Literal["pixels", "vector", "both"] | None = None
+    """For a Gymnasium id. By default pixels, if it renders."""
+    options: str = "{}"
+    """For a Gymnasium id: the arguments of gymnasium.make, as JSON."""
+    policy: str | None = None
+    """MODULE:FUNCTION, from an observation to an action. The module may lie in the current folder."""
     demos: Path | None = None
     """For pusht: demonstrations, all of which are replayed under noise beside the scripted play."""
     explore: Path | None = None
@@ -32,27 +42,51 @@ class Collect(Command):
         from plannable.envs.collection import collect
         from plannable.envs.registry import make_simulator
 
-        simulator, policy = make_simulator(self.env), None
+        require(
+            sum(map(bool, (self.policy, self.demos, self.explore))) < 2, "Give one of --policy, --demos and --explore."
+        )
+        env: Any = self.env
+        script = None
         if self.demos:
             from plannable.data.importing import logged_motion
             from plannable.envs.pusht.env import PushT
             from plannable.envs.pusht.play import Demonstrations
 
-            require(isinstance(simulator, PushT) and not self.explore, "--demos is for pusht, without --explore.")
-            simulator = PushT(Demonstrations.of(logged_motion(self.demos)))
+            require(isinstance(make_simulator(env), PushT), "--demos is for pusht.")
+            env = PushT(Demonstrations.of(logged_motion(self.demos)))
         if self.explore:
             from plannable.model.checkpoint import load
             from plannable.planning.exploring import exploring
 
-            policy = exploring(load(self.explore), simulator)
+            script = exploring(load(self.explore), make_simulator(env))
         return collect(
-            simulator,
+            env,
             self.out,
             self.episodes,
             steps=self.steps,
             image_size=self.image_size,
-            policy=policy,
+            policy=_imported(self.policy) if self.policy else None,
+            script=script,
+            observe=self.observe,
+            options=_parsed(self.options),
             seed=self.seed,
             overwrite=self.overwrite,
             progress=progress,
         ).describe()
+
+
+def _imported(name: str) -> Any:
+    sys.path.append(str(Path.cwd()))
+    try:
+        policy = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PlannableError(f"--policy {name} cannot be imported ({error}). Give MODULE:FUNCTION.") from None
+    require(callable(policy), f"--policy {name} is not a function. Give MODULE:FUNCTION.")
+    return policy
+
+
+def _parsed(options: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(options))
+    except (ValueError, TypeError):
+        raise PlannableError(f"""--options must be a JSON object, such as '{{"g": 9.8}}', not {options}.""") from None

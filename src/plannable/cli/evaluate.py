@@ -4,7 +4,6 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from plannable.cli.command import Command, Device, Output, Overwrite
-from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress
 
 
@@ -14,17 +13,17 @@ class Evaluate(Command):
 
     model: Positional[Path]
     env: str
-    """tworoom, maze, pusht, dose or cliff."""
+    """tworoom, maze, pusht, dose, cliff, or a Gymnasium id."""
     suite: str
     """detour or hard for tworoom, far for maze, edge for cliff, or goN (such as go50) for any."""
     cost: str | None = None
-    """reach, latent, trm, hybrid, task, trm_shuffled, trm_short, hybrid_shuffled or oracle."""
+    """reach, latent, closest, trm, hybrid, task, trm_shuffled, trm_short, hybrid_shuffled or oracle."""
     planner: str | None = None
-    """cem, guided, hierarchical, prior, icem, mppi, mcts, gradient or gauss_newton."""
+    """cem, lookahead, guided, hierarchical, prior, icem, mppi, mcts, gradient or gauss_newton."""
     risk: float | None = None
     """Score plans by this worst share of their sampled futures, such as 0.25."""
     goals: int | None = None
-    """By default 200 for goN, and otherwise 100."""
+    """By default 200 for goN on a built-in environment, and otherwise 100."""
     data: Path | None = None
     """For goN: the dataset or source whose states give the goals. By default, fresh scripted episodes."""
     episodes: tuple[int, int] | None = None
@@ -38,10 +37,10 @@ class Evaluate(Command):
 
     def run(self, progress: Progress) -> Output:
         from plannable.evaluation.evaluate import evaluate
-        from plannable.runtime.files import write_json
+        from plannable.runtime.files import check_no_file, write_json
 
-        taken = self.out is not None and self.out.exists() and not self.overwrite
-        require(not taken, f"{self.out} already exists. Pass --overwrite to replace it.")
+        if self.out:
+            check_no_file(self.out, self.overwrite)
         output = evaluate(
             self.model,
             self.env,

@@ -3,8 +3,8 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from plannable.cli.command import Command, Output, Overwrite
-from plannable.data.readers.source import ColumnChoice
+from plannable.cli.command import Command, Output, Overwrite, outline
+from plannable.data.choice import ColumnChoice
 from plannable.runtime.progress import Progress
 
 
@@ -13,23 +13,49 @@ class Import(Command):
     """Import a dataset or a LeWM checkpoint."""
 
     source: Positional[str]
-    """A Diffusion Policy Zarr folder or zip, or a LeWM checkpoint's folder or Hugging Face name."""
+    """A file, a folder or a Hugging Face name. Its format is recognised."""
     out: Path
     columns: ColumnChoice = field(default_factory=ColumnChoice)
     episodes: tuple[int, int] | None = None
     """The first episode to import, and the one after the last."""
+    skip_damaged: bool = False
+    """Import the intact episodes, and list the others."""
     action_block: int = 5
     """For a checkpoint: the raw actions per step that it was trained with."""
     overwrite: Overwrite = False
 
     def run(self, progress: Progress) -> Output:
         from plannable.data.importing import import_dataset
-        from plannable.model import lewm
+        from plannable.data.readers.opening import is_checkpoint
 
-        if lewm.recognises(self.source):
-            model = lewm.import_lewm(self.source, self.out, self.action_block, overwrite=self.overwrite)
+        if is_checkpoint(self.source):
+            from plannable.model.lewm import import_lewm
+
+            model = import_lewm(self.source, self.out, self.action_block, overwrite=self.overwrite)
             return {**model.describe(), "next": f"plannable fit {self.out} DATA"}
-        episodes = range(*self.episodes) if self.episodes else None
         return import_dataset(
-            self.source, self.out, self.columns, episodes=episodes, overwrite=self.overwrite, progress=progress
+            self.source,
+            self.out,
+            self.columns,
+            episodes=range(*self.episodes) if self.episodes else None,
+            skip_damaged=self.skip_damaged,
+            overwrite=self.overwrite,
+            progress=progress,
         ).describe()
+
+    def summarise(self, output: Output) -> str:
+        if output["kind"] != "dataset":
+            return outline(output)
+        origin = output["origin"]
+        seen = (
+            f"{name} ({output['kinds'][name]}, {' × '.join(map(str, row))})"
+            for name, row in output["observations"].items()
+        )
+        choices = {"observed": list(seen), **origin["columns"], "unused columns": origin["unused_columns"]}
+        lines = [
+            f"Imported {output['episodes']:,} episodes and {output['frames']:,} frames of {origin['format']}.",
+            outline({"columns" if name == "observe" else name: value for name, value in choices.items()}, "  "),
+            origin["alignment"]["message"],
+            *(f"Skipped: {fault}" for fault in origin["skipped"]),
+        ]
+        return "\n".join(lines)

@@ -12,18 +12,25 @@ class Inspect(Command):
     """Describe a source, a dataset or a model."""
 
     path: Positional[Path]
+    """A file, a folder or a Hugging Face name."""
+    episode_column: str | None = None
+    """For CSV and Parquet: the column that names each row's episode."""
 
     def run(self, progress: Progress) -> Output:
         from plannable.data import store
 
         if (self.path / store.MANIFEST).exists():
             return store.open_dataset(self.path).describe()
+        if (self.path / "model.json").exists():
+            from plannable.model.checkpoint import load
+
+            return load(self.path, "cpu").describe()
 
         from plannable.data.importing import describe_source
-        from plannable.model import checkpoint, lewm
+        from plannable.data.readers.opening import is_checkpoint
 
-        if (self.path / checkpoint.MANIFEST).exists():
-            return checkpoint.load(self.path, "cpu").describe()
-        if self.path.exists() and lewm.recognises(self.path):
-            return {**lewm.read_lewm(self.path).describe(), "kind": "LeWM checkpoint"}
-        return describe_source(self.path)
+        if is_checkpoint(self.path):
+            from plannable.model.lewm import read_lewm
+
+            return {**read_lewm(self.path).describe(), "kind": "LeWM checkpoint"}
+        return describe_source(self.path, self.episode_column)

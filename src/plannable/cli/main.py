@@ -12,6 +12,7 @@ from plannable.cli.collect import Collect
 from plannable.cli.command import Command
 from plannable.cli.demo import Demo
 from plannable.cli.evaluate import Evaluate
+from plannable.cli.exporting import Export
 from plannable.cli.fit import Fit
 from plannable.cli.importing import Import
 from plannable.cli.inspecting import Inspect
@@ -22,6 +23,7 @@ COMMANDS: dict[str, Any] = {
     "demo": Demo,
     "collect": Collect,
     "import": Import,
+    "export": Export,
     "inspect": Inspect,
     "train": Train,
     "fit": Fit,

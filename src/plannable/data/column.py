@@ -22,6 +22,10 @@ class Column:
     def join(cls, columns: Iterable["Column"]) -> "Column":
         return cls([part for column in columns for part in column.parts])
 
+    def blank(self, rows: int) -> "Column":
+        """Rows of zeros that take no memory, for a dataset that lacks this column."""
+        return Column([np.broadcast_to(np.zeros(self.row_shape, self.dtype), (rows, *self.row_shape))])
+
     def __len__(self) -> int:
         return int(self._starts[-1])
 
@@ -32,7 +36,7 @@ class Column:
         flat, slots = rows.ravel(), out.reshape(-1, *self.row_shape)
         owners = np.searchsorted(self._starts, flat, side="right") - 1
         local = flat - self._starts[owners]
-        if len(flat) and (owners == owners[0]).all():
+        if len(flat) and (owners == owners[0]).all() and self.parts[owners[0]].flags.c_contiguous:
             np.take(self.parts[owners[0]], local, axis=0, out=slots, mode="clip")  # "raise" would buffer
         elif slots[:1].nbytes > 1024:
             for slot, (owner, row) in enumerate(zip(owners.tolist(), local.tolist(), strict=True)):

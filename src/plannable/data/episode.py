@@ -8,28 +8,31 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from plannable.data.modalities import is_text, text_to_rows
 from plannable.runtime.errors import require
 
 PIXELS = "pixels"  # the name of a dataset's camera, when it has just one
+SENSORS = "sensors"  # and that of the vector that single numbers are joined into
 
 
 @dataclass(frozen=True)
 class Episode:
     """T + 1 observations and the T actions between them. Action t *leaves* observation t."""
 
-    observations: Mapping[str, Shaped[np.ndarray, "frames ..."]]  # uint8 HWC images or float vectors
-    actions: Float[np.ndarray, "frames-1 action"] | None = None  # a discrete action is its index
+    observations: Mapping[str, Shaped[np.ndarray, "frames ..."]]  # uint8 HWC images, vectors, sound or text
+    actions: Float[np.ndarray, "frames-1 action"] | None = None  # a discrete action is its index; None is passive
     state: Float[np.ndarray, "frames state"] | None = None  # for probes; the model never observes it
 
     @property
     def frames(self) -> int:
-        return len(next(iter(self.observations.values())))
+        return max((len(values) for values in self.observations.values() if not isinstance(values, str)), default=0)
 
     def key(self) -> str:
         """A name derived from the content, so that a copy in another dataset is recognised."""
         digest = hashlib.blake2b(digest_size=8)
-        for _, values in sorted(self.observations.items()):
-            digest.update(values[[0, len(values) // 2, -1]].tobytes())
+        for name, values in sorted(self.observations.items()):
+            sample = values[[0, len(values) // 2, -1]]
+            digest.update((text_to_rows(sample, name) if is_text(sample) else sample).tobytes())
         if self.actions is not None:
             digest.update(self.actions.tobytes())
         return digest.hexdigest()
@@ -61,7 +64,3 @@ class ActionSpace:
     def width(self) -> int:
         """How many numbers the model sees per raw action. A discrete action is one-hot."""
         return self.choices or len(self.low)
-
-
-def is_image(row_shape: tuple[int, ...]) -> bool:
-    return len(row_shape) == 3

@@ -1,16 +1,25 @@
-"""The one resize, shared by import, training and planning so that they all see the same pixels."""
+"""The one resize, shared by import, training and planning so that they all see the same pixels.
+
+torch is imported on use, since most imports resize nothing.
+"""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from jaxtyping import Float, UInt8
-from torch import Tensor
+
+from plannable.runtime.errors import require
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_STORED_SIZE = 224
 
 
-def resize(images: UInt8[Tensor, "n h w 3"], height: int, width: int) -> UInt8[Tensor, "n height width 3"]:
+def resize(images: "UInt8[Tensor, 'n h w 3']", height: int, width: int) -> "UInt8[Tensor, 'n height width 3']":
     """Antialiased bilinear resizing. Give it CPU tensors, for which torch has a fast uint8 kernel."""
+    import torch.nn.functional as F
+
     if images.shape[1:3] == (height, width):
         return images
     planes = F.interpolate(images.permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
@@ -19,14 +28,41 @@ def resize(images: UInt8[Tensor, "n h w 3"], height: int, width: int) -> UInt8[T
 
 def resize_matrix(source: int, target: int) -> Float[np.ndarray, "source target"]:
     """`resize` along one axis, as a linear map."""
+    import torch
+    import torch.nn.functional as F
+
     identity = torch.eye(source)[None, None]
     return F.interpolate(identity, (source, target), mode="bilinear", antialias=True)[0, 0].numpy()
 
 
-def shrink_to_store(images: UInt8[np.ndarray, "n h w 3"]) -> UInt8[np.ndarray, "n height width 3"]:
-    """Keep the aspect ratio, and bring the longer side down to at most 224 px."""
-    scale = MAX_STORED_SIZE / max(images.shape[1:3])
-    if scale >= 1:
+def fitted_size(height: int, width: int, longest: int = MAX_STORED_SIZE) -> tuple[int, int]:
+    """Keep the aspect ratio, and bring the longer side down to at most `longest`."""
+    scale = min(1.0, longest / max(height, width))
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def shrink(images: UInt8[np.ndarray, "n h w 3"], longest: int = MAX_STORED_SIZE) -> UInt8[np.ndarray, "n _ _ 3"]:
+    size = fitted_size(images.shape[1], images.shape[2], longest)
+    if size == images.shape[1:3]:
         return images
-    height, width = (max(1, round(side * scale)) for side in images.shape[1:3])
-    return resize(torch.tensor(images), height, width).numpy()
+    import torch
+
+    return resize(torch.from_numpy(np.require(images, requirements=["C", "W"])), *size).numpy()
+
+
+def as_rgb_bytes(images: np.ndarray, name: str) -> UInt8[np.ndarray, "n h w 3"]:
+    """Accept floats in 0–255 or 0–1, channels first or last, and grey or RGBA frames."""
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.shape[-1] not in (1, 3, 4):
+        require(images.shape[1] in (1, 3, 4), f"'{name}' has the shape {images.shape}, which is not an image's.")
+        images = images.transpose(0, 2, 3, 1)
+    if images.dtype != np.uint8:
+        low, high = images.min(), images.max()
+        require(
+            low >= 0 and high <= 255,
+            f"'{name}' has values from {low} to {high}, but images lie in 0–255 or 0–1. "
+            "Choose other columns with --observe.",
+        )
+        images = np.rint(images * 255 if high <= 1 else images).astype(np.uint8)
+    return images.repeat(3, -1) if images.shape[-1] == 1 else images[..., :3]

@@ -1,5 +1,6 @@
-"""Recognise a foreign dataset, and stream it into the store."""
+"""Stream a foreign dataset into the store."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,40 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from plannable.data.episode import PIXELS, Episode, is_image
-from plannable.data.images import shrink_to_store
-from plannable.data.readers import diffusion_policy
-from plannable.data.readers.source import ColumnChoice, Source
-from plannable.data.store import MANIFEST, Dataset, write_dataset
-from plannable.runtime.errors import PlannableError, require
-from plannable.runtime.files import StrPath
+from plannable.data.alignment import check_alignment
+from plannable.data.choice import ColumnChoice, Selection
+from plannable.data.episode import Episode
+from plannable.data.images import as_rgb_bytes, shrink
+from plannable.data.modalities import is_image
+from plannable.data.readers.opening import open_source
+from plannable.data.readers.source import TEXT, Source
+from plannable.data.store import MANIFEST, Dataset
+from plannable.data.writing import Blocks, DatasetWriter
+from plannable.runtime.errors import PlannableError, naming, require
+from plannable.runtime.files import StrPath, new_folder
 from plannable.runtime.progress import Progress, silent
 
-READERS = (diffusion_policy,)
 
-
-def open_source(path: StrPath) -> Source:
-    path = Path(path)
-    require(path.exists(), f"{path} does not exist. Check the path.")
-    for reader in READERS:
-        if reader.recognises(path):
-            return reader.open_source(path)
-    raise PlannableError(
-        f"{path} is in no format that plannable reads. It reads Diffusion Policy Zarr (a folder or zip with "
-        "meta/episode_ends) and LeWM checkpoints (a folder with config.json and weights.pt)."
-    )
-
-
-def describe_source(path: StrPath) -> dict[str, Any]:
-    source = open_source(path)
-    return {
-        "kind": "source",
-        "format": source.format,
-        "episodes": len(source.lengths),
-        "frames": sum(source.lengths),
-        "columns": {name: list(shape) for name, shape in source.shapes.items()},
-        "default_choice": asdict(ColumnChoice().resolve(source)),
-    }
+def describe_source(path: StrPath, episode_column: str | None = None) -> dict[str, Any]:
+    with open_source(path, episode_column, metadata_only=True) as source:
+        known = [frames for frames in source.lengths if frames is not None]
+        return {
+            "kind": "source",
+            "format": source.format,
+            "episodes": len(source.lengths),
+            "frames": sum(known) if known else None,
+            "columns": {name: "text" if shape == TEXT else list(shape) for name, shape in source.shapes.items()},
+            "default_choice": ColumnChoice().resolve(source).describe(source)["columns"],
+            **source.notes,
+        }
 
 
 def import_dataset(
@@ -49,76 +42,108 @@ def import_dataset(
     columns: ColumnChoice | None = None,
     *,
     episodes: range | None = None,
+    skip_damaged: bool = False,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
     """Import the `episodes` (by default all) of a foreign dataset. Action values stay as they are."""
-    source = open_source(path)
-    choice = (columns or ColumnChoice()).resolve(source)
-    count = len(source.lengths)
-    chosen = range(count) if episodes is None else episodes
-    require(
-        chosen and chosen[0] >= 0 and chosen[-1] < count,
-        f"--episodes {chosen.start} {chosen.stop} does not fit the {count} episodes of {path}.",
-    )
-
-    def stream() -> Iterator[Episode]:
+    columns = columns or ColumnChoice()
+    with (
+        new_folder(Path(out), MANIFEST, overwrite) as folder,
+        open_source(path, columns.episode_column, folder) as source,
+    ):
+        selection, count = columns.resolve(source), len(source.lengths)
+        require(count, f"{path} holds no episodes.")
+        chosen = range(count) if episodes is None else episodes
+        require(
+            chosen and chosen[0] >= 0 and chosen[-1] < count,
+            f"--episodes {chosen.start} {chosen.stop} does not fit the {count} episodes of {path}.",
+        )
+        declared = None if columns.action or columns.relative_to or columns.discrete else source.action_space
+        writer, skipped = DatasetWriter(folder, declared, columns.discrete), []
         for done, index in enumerate(chosen, 1):
-            yield _episode(source, choice, index)
+            try:
+                with naming(f"Episode {index} of {source.place(index)}"):
+                    writer.add(*_read(source, selection, index, columns.shift_actions))
+            except PlannableError as fault:
+                require(skip_damaged, f"{fault} To import only the intact episodes, pass --skip-damaged.")
+                skipped.append(str(fault))
             progress("import", done / len(chosen), f"{done} episodes")
-
-    used = {*choice.observe, choice.action, choice.state}
-    origin = {
-        "format": source.format,
-        "episodes": [chosen.start, chosen.stop],
-        "columns": asdict(choice),
-        "unused_columns": [name for name in source.shapes if name not in used],
-    }
-    return write_dataset(stream(), out, origin=origin, overwrite=overwrite)
+        require(len(skipped) < len(chosen), f"No episode is intact. {skipped[:1] and skipped[0]}")
+        origin: dict[str, Any] = {
+            "format": source.format,
+            "episodes": [chosen.start, chosen.stop],
+            **selection.describe(source),
+        }
+        origin |= {**source.notes, "skipped": skipped, "shifted_by": columns.shift_actions}
+        writer.finish(origin)
+        writer.finish(origin | {"alignment": asdict(check_alignment(Dataset(folder)))})
+    return Dataset(out)
 
 
 def logged_motion(path: StrPath) -> list[Episode]:
     """The states and actions of a dataset or a foreign source, without reading any frame of the latter."""
+    problem = f"{path} logs no state, so an environment cannot be set to its frames."
     if (Path(path) / MANIFEST).exists():
         episodes = list(Dataset(path))
     else:
-        source = open_source(path)
-        choice = ColumnChoice().resolve(source)
-        choice = replace(choice, observe=(choice.state,) if choice.state else ())
-        episodes = [_episode(source, choice, index) for index in range(len(source.lengths))]
-    require(episodes[0].state is not None, f"{path} logs no state, so an environment cannot be set to its frames.")
+        with open_source(path) as source:
+            selection, episodes = replace(ColumnChoice().resolve(source), observations={}), []
+            for index in range(len(source.lengths)):
+                _, actions, state = _read(source, selection, index, 0)
+                episodes.append(Episode({} if state is None else {"state": state}, actions, state))
+    require(all(episode.state is not None for episode in episodes), problem)
     return episodes
 
 
-def _episode(source: Source, choice: ColumnChoice, index: int) -> Episode:
-    cameras = [name for name in choice.observe if is_image(source.shapes[name])]
-    observations = {}
-    for name in choice.observe:
-        values = source.read(index, name)
-        if name in cameras:
-            values = shrink_to_store(_as_rgb_bytes(values, f"'{name}' in episode {index}"))
-        observations[PIXELS if cameras == [name] else name] = values
-    actions = None
-    if choice.action:
-        actions = source.read(index, choice.action).reshape(source.lengths[index], -1)
-        if choice.relative_to:
-            anchor = source.read(index, choice.relative_to).reshape(len(actions), -1)
-            actions = actions - anchor[:, : actions.shape[1]]
-        actions = actions[:-1]  # no frame shows what the last action did
-    return Episode(observations, actions, source.read(index, choice.state) if choice.state else None)
+def _read(
+    source: Source, selection: Selection, index: int, shift: int
+) -> tuple[dict[str, Blocks], np.ndarray | None, np.ndarray | None]:
+    """Wide columns stay streams. The others are read whole, and once, whatever they are used for."""
+
+    @functools.cache
+    def whole(name: str) -> np.ndarray | None:
+        if (blocks := source.read(index, name)) is None:
+            return None
+        rows = [block.reshape(len(block), -1) for block in blocks if len(block)]
+        require(rows, f"it has no rows of '{name}'.")
+        return np.concatenate(rows)
+
+    def joined(names: tuple[str, ...]) -> np.ndarray | None:
+        parts = [part for part in map(whole, names) if part is not None]
+        counts = sorted({len(part) for part in parts})
+        require(len(counts) <= 1, f"the columns {list(names)} have different numbers of rows: {counts}.")
+        for name, part in zip(names, parts, strict=False):
+            if len(names) > 1 and not (fine := np.isfinite(part[:-1]).all(1)).all():
+                raise PlannableError(f"'{name}' is NaN, empty or infinite at step {fine.argmin()}.")
+        return np.concatenate(parts, 1) if parts else None
+
+    actions, state, anchor = map(joined, (selection.action, selection.state, selection.relative_to))
+    require(not shift or actions is not None, "it has no actions for --shift-actions to move.")
+    # A shift leaves frames at one end with no action, and no frame shows what the last action did.
+    kept = slice(max(-shift, 0), None if actions is None or shift <= 0 else max(len(actions) - shift, 0))
+    if actions is not None:
+        rows = len(actions)
+        actions = actions[max(shift, 0) :][: len(range(rows)[kept]) - 1]
+        if anchor is not None:
+            require(len(anchor) == rows, f"it has {rows} actions, but {len(anchor)} rows to make them relative to.")
+            actions = actions - anchor[kept][:-1, : actions.shape[1]]
+    observations: dict[str, Blocks] = {}
+    for group, names in selection.observations.items():
+        shape = source.shapes[names[0]]
+        if is_image(shape) or np.prod(shape) > 1024:
+            blocks = source.read(index, names[0])
+        else:
+            blocks = None if (values := joined(names)) is None else [values]
+        if blocks is not None:
+            observations[group] = _stored(blocks, names[0], is_image(shape), kept)
+    return observations, actions, None if state is None else state[kept]
 
 
-def _as_rgb_bytes(images: np.ndarray, where: str) -> np.ndarray:
-    """Accept floats in 0–255 or 0–1, channels first or last, and grey or RGBA frames."""
-    if images.shape[-1] not in (1, 3, 4):
-        require(images.shape[1] in (1, 3, 4), f"{where} has the shape {images.shape}, which is not an image's.")
-        images = images.transpose(0, 2, 3, 1)
-    if images.dtype != np.uint8:
-        low, high = images.min(), images.max()
-        require(
-            low >= 0 and high <= 255,
-            f"{where} has values from {low} to {high}, but images lie in 0–255 or 0–1. "
-            "Choose other columns with --observe.",
-        )
-        images = np.rint(images * 255 if high <= 1 else images).astype(np.uint8)
-    return images.repeat(3, -1) if images.shape[-1] == 1 else images[..., :3]
+def _stored(blocks: Blocks, name: str, camera: bool, kept: slice) -> Iterator[np.ndarray]:
+    first = 0
+    for block in blocks:
+        rows = block[max(kept.start - first, 0) : None if kept.stop is None else max(kept.stop - first, 0)]
+        first += len(block)
+        if len(rows):
+            yield shrink(as_rgb_bytes(rows, name)) if camera else rows

@@ -11,7 +11,7 @@ from plannable.report.page import write_report
 from plannable.report.training import training_section
 from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import require, require_positive
-from plannable.runtime.files import StrPath, check_free, write_json
+from plannable.runtime.files import StrPath, check_free, check_no_file, write_json
 from plannable.runtime.progress import Progress, silent
 from plannable.training.train import train
 
@@ -41,7 +41,7 @@ def run_demo(
     config.check()
     check_free(out / "model", checkpoint.MANIFEST, overwrite)
     for path in (report, results):
-        require(overwrite or not path.exists(), f"{path} already exists. Pass --overwrite, or choose another --out.")
+        check_no_file(path, overwrite)
     episodes = max(10, setup.episodes)
     data = collect(setup.simulator, out / "data", episodes, seed=seed, overwrite=overwrite, progress=progress)
     model = train(data, out / "model", config, overwrite=overwrite, device=device, progress=progress)

@@ -1,20 +1,23 @@
-"""Log episodes from a simulator, many at a time."""
+"""Log episodes: many at a time from a built-in simulator, and on every core from any other environment."""
 
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from plannable.data.episode import Episode
-from plannable.data.store import Dataset, write_dataset
-from plannable.envs.registry import make_simulator
-from plannable.envs.simulator import Behaviour, Simulator
+from plannable.data.store import Dataset
+from plannable.data.writing import write_dataset
+from plannable.envs.foreign import ForeignEnv, Observe, Policy
+from plannable.envs.registry import is_built_in, make_simulator
+from plannable.envs.simulator import Behaviour, Simulator, SimulatorEnv
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
@@ -22,63 +25,132 @@ from plannable.runtime.progress import Progress, silent
 BATCH = 256
 MAX_IMAGE_SIZE = 224
 MAX_STEPS = 100_000
+FOREIGN_STEPS, FOREIGN_SIZE = 100, 64
+FOREIGN_HISTORY = 2  # a rendered frame rarely shows velocities
 
-Policy = Callable[[int, np.random.Generator], Behaviour]
+Script = Callable[[int, np.random.Generator], Behaviour]
+"""Makes the logging policy of a batch of episodes of a built-in simulator."""
 
 
 def collect(
-    env: str | Simulator,
+    env: str | Simulator | gym.Env,
     out: StrPath,
     episodes: int,
     *,
     steps: int | None = None,
     image_size: int | None = None,
     policy: Policy | None = None,
+    script: Script | None = None,
+    observe: Observe | None = None,
+    options: Mapping[str, Any] | None = None,
     seed: int = 0,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Collect a dataset. `policy(count, rng)` makes the logging policy of each batch of episodes."""
+    """Collect a dataset. With no `policy`, a built-in environment follows its script, and any other acts at random.
+
+    `observe` and `options`, which go to `gymnasium.make`, are for environments that are not built in.
+    """
     require_positive(episodes=episodes, steps=steps, image_size=image_size)
     require(seed >= 0, f"--seed must not be negative, but is {seed}.")
-    simulator = make_simulator(env)
-    length, size = steps or simulator.episode_steps, image_size or simulator.training_size
-    require(size <= MAX_IMAGE_SIZE, f"--image-size is {size}, but frames are stored at up to 224 px.")
-    require(length <= MAX_STEPS, f"--steps is {length}, but the limit is {MAX_STEPS:,}. Collect more episodes.")
-    job = partial(play, simulator, policy, length, seed)
-    batches = [(first, min(BATCH, episodes - first)) for first in range(0, episodes, BATCH)]
-    workers = min(len(os.sched_getaffinity(0)), len(batches)) if sys.platform == "linux" else 1
+    require(
+        (image_size or 0) <= MAX_IMAGE_SIZE, f"--image-size is {image_size}, but frames are stored at up to 224 px."
+    )
+    require((steps or 0) <= MAX_STEPS, f"--steps is {steps}, but the limit is {MAX_STEPS:,}. Collect more episodes.")
+    origin: dict[str, Any] = {"seed": seed}
+    if isinstance(env, Simulator) or (isinstance(env, str) and is_built_in(env)):
+        require(not (observe or options), "--observe and --options are for environments that are not built in.")
+        simulator = make_simulator(env)
+        steps, size = steps or simulator.episode_steps, image_size or simulator.training_size
+        space, origin["env"] = simulator.action_space, type(simulator).__name__
+        if policy is None:
+            stream = _scripted(simulator, script, episodes, steps, size, seed)
+        else:
+            single = ForeignEnv(SimulatorEnv(simulator, size, None), None, size, {})
+            stream = (_renamed(single.episode(steps, s, policy), simulator.modality) for s in _seeds(seed, episodes))
+    else:
+        make = partial(ForeignEnv, env, observe, image_size or FOREIGN_SIZE, options or {})
+        example = make()
+        space, origin = example.action_space, origin | {"env": example.name, "options": dict(options or {})}
+        origin["history"] = FOREIGN_HISTORY if example.observe == "pixels" else 1
+        origin |= {} if policy else {"effort": example.effort}
+        own = cache(make)  # each process makes one, with a renderer of its own
+        forks = isinstance(env, str) and policy is None
+        stream = _mapped(lambda s: own().episode(steps or FOREIGN_STEPS, s, policy), _seeds(seed, episodes), forks)
 
-    def observed(index: int, path: np.ndarray, taken: np.ndarray) -> Episode:
-        rng = np.random.default_rng([seed, index, 1])
-        return Episode({simulator.modality: simulator.observe(path, size, rng)}, taken, path)
+    def reported() -> Iterator[Episode]:
+        for done, episode in enumerate(stream, 1):
+            yield episode
+            progress("collect", done / episodes, f"{done} episodes")
 
-    def stream() -> Iterator[Episode]:
-        with ExitStack() as stack:
-            played: Iterator[tuple[np.ndarray, np.ndarray]] = map(job, batches)
-            if simulator.slow and policy is None and workers > 1:
-                # Forked workers need no `if __name__ == "__main__"` in the caller, and they never touch torch.
-                pool = multiprocessing.get_context("fork").Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN))
-                played = stack.enter_context(pool).imap(job, batches)
-            drawers = stack.enter_context(ThreadPoolExecutor(min(workers, 8)))
-            for (first, count), (paths, actions) in zip(batches, played, strict=True):
-                yield from drawers.map(observed, range(first, first + count), paths, actions)
-                progress("collect", (first + count) / episodes, f"{first + count} episodes")
-
-    origin = {"env": type(simulator).__name__, "seed": seed}
-    return write_dataset(stream(), out, action_space=simulator.action_space, origin=origin, overwrite=overwrite)
+    return write_dataset(reported(), out, action_space=space, origin=origin, overwrite=overwrite)
 
 
 def play(
-    simulator: Simulator, policy: Policy | None, steps: int, seed: int, batch: tuple[int, int]
+    simulator: Simulator, script: Script | None, steps: int, seed: int, batch: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The states and actions of a batch of episodes. Each batch has its own seed, so workers change nothing."""
     rng, count = np.random.default_rng([seed, batch[0]]), batch[1]
     first, behaviour = (
-        (simulator.sample_states(count, rng), policy(count, rng)) if policy else simulator.begin(count, rng)
+        (simulator.sample_states(count, rng), script(count, rng)) if script else simulator.begin(count, rng)
     )
     states, actions = [first], []
     for _ in range(steps):
         actions.append(behaviour(states[-1]))
         states.append(simulator.step(states[-1], actions[-1], rng))
     return np.stack(states, 1), np.stack(actions, 1)
+
+
+def _scripted(
+    simulator: Simulator, script: Script | None, episodes: int, steps: int, size: int, seed: int
+) -> Iterator[Episode]:
+    def observed(index: int, path: np.ndarray, taken: np.ndarray) -> Episode:
+        rng = np.random.default_rng([seed, index, 1])
+        return Episode({simulator.modality: simulator.observe(path, size, rng)}, taken, path)
+
+    batches = [(first, min(BATCH, episodes - first)) for first in range(0, episodes, BATCH)]
+    played = _mapped(partial(play, simulator, script, steps, seed), batches, simulator.slow and script is None)
+    with ThreadPoolExecutor(min(_workers(), len(batches), 8)) as drawers:
+        for (first, count), (paths, actions) in zip(batches, played, strict=True):
+            yield from drawers.map(observed, range(first, first + count), paths, actions)
+
+
+def _seeds(seed: int, count: int) -> list[int]:
+    """Below 2³¹, whereas suites take theirs from above."""
+    return np.random.default_rng(seed).integers(2**31, size=count).tolist()
+
+
+def _renamed(episode: Episode, modality: str) -> Episode:
+    return Episode({modality: next(iter(episode.observations.values()))}, episode.actions, episode.state)
+
+
+def _workers() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+
+
+_job: Callable[[Any], Any]  # in a worker
+
+
+def _start_worker(job: Callable[[Any], Any]) -> None:
+    global _job
+    _job = job
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)  # its thread pool does not survive a fork
+
+
+def _run_job(item: Any) -> Any:
+    return _job(item)
+
+
+def _mapped(job: Callable[[Any], Any], items: Iterable[Any], forks: bool) -> Iterator[Any]:
+    """Forked workers need no `if __name__ == "__main__"` in the caller, and nothing of the job is pickled."""
+    items = list(items)
+    workers = min(_workers(), len(items)) if forks else 1
+    if workers == 1:
+        yield from map(job, items)
+        return
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,)) as pool:
+        for first in range(0, len(items), 16 * workers):  # which bounds the results that wait in memory
+            yield from pool.map(_run_job, items[first : first + 16 * workers])

@@ -1,5 +1,7 @@
 """The built-in environments, by short name and by Gymnasium id."""
 
+import gymnasium
+
 from plannable.envs.cliff import Cliff
 from plannable.envs.dose import Dose
 from plannable.envs.maze import Maze
@@ -18,10 +20,16 @@ SIMULATORS: dict[str, type[Simulator]] = {
 
 
 def short_name(env: str) -> str:
-    name = env.lower().removeprefix("plannable/").removesuffix("-v0")
-    require(name in SIMULATORS, f"There is no environment '{env}'. Choose from {', '.join(SIMULATORS)}.")
-    return name
+    return env.lower().removeprefix("plannable/").removesuffix("-v0")
+
+
+def is_built_in(env: str) -> bool:
+    """Another package may well register a `PushT-v0` of its own."""
+    return (short_name(env) in SIMULATORS and env not in gymnasium.registry) or env.startswith("plannable/")
 
 
 def make_simulator(env: str | Simulator) -> Simulator:
-    return env if isinstance(env, Simulator) else SIMULATORS[short_name(env)]()
+    if isinstance(env, Simulator):
+        return env
+    require(short_name(env) in SIMULATORS, f"'{env}' is not built in. Choose from {', '.join(SIMULATORS)}.")
+    return SIMULATORS[short_name(env)]()

@@ -72,28 +72,37 @@ SUITES: dict[str, dict[str, tuple[Accept, ...]]] = {  # equal shares of each kin
 }
 
 
+def goal_offset(name: str) -> int:
+    """The N of `goN`, and 0 for any other suite."""
+    match = re.fullmatch(r"go([1-9]\d{0,3})", name)
+    return int(match[1]) if match else 0
+
+
+def checked_count(goals: int, seed: int) -> int:
+    require_positive(goals=goals)
+    require(goals <= MAX_GOALS and seed >= 0, f"A suite has at most {MAX_GOALS:,} goals, and a seed from 0 up.")
+    return goals
+
+
 def make_suite(
     env: str, name: str, seed: int = 0, goals: int | None = None, logged: Sequence[Episode] | None = None
 ) -> Suite:
     """`goN` takes its goals N steps after their starts in `logged` episodes, or else in fresh scripted ones."""
-    env, offset = short_name(env), re.fullmatch(r"go([1-9]\d{0,3})", name)
-    known, count = SUITES.get(env, {}), (200 if offset else 100) if goals is None else goals
+    env, offset = short_name(env), goal_offset(name)
+    known, count = SUITES.get(env, {}), checked_count((200 if offset else 100) if goals is None else goals, seed)
     require(
         name in known or offset,
         f"{env} has no suite '{name}'. Choose from {', '.join([*known, 'go25', 'go50', 'go75'])}.",
     )
     require(offset or logged is None, f"The suite '{name}' makes its own goals, so it takes no --data.")
-    require_positive(goals=count)
-    require(count <= MAX_GOALS and seed >= 0, f"A suite has at most {MAX_GOALS:,} goals, and a seed from 0 up.")
     simulator, rng = make_simulator(env), np.random.default_rng([seed, *name.encode()])
     if offset:
-        steps = int(offset[1])
         if logged is None:
-            paths = list(play(simulator, None, steps + 25, int(rng.integers(2**31, 2**32)), (0, count))[0])
+            paths = list(play(simulator, None, offset + 25, int(rng.integers(2**31, 2**32)), (0, count))[0])
         else:
             paths = [episode.state for episode in logged]
-        pairs = _logged_pairs(simulator, paths, steps, count, rng)
-        return Suite(env, name, seed, pairs[:, 0], pairs[:, 1], np.full(count, 2 * steps))
+        pairs = _logged_pairs(simulator, paths, offset, count, rng)
+        return Suite(env, name, seed, pairs[:, 0], pairs[:, 1], np.full(count, 2 * offset))
     shares = [len(share) for share in np.array_split(np.arange(count), len(known[name]))]
     pairs = np.concatenate([_draw(simulator, a, share, rng) for a, share in zip(known[name], shares, strict=True)])
     budgets = 2 * route_steps(pairs[:, 0], pairs[:, 1]) if name == "far" else np.full(count, 100)

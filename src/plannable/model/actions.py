@@ -30,11 +30,16 @@ class ActionCodec(nn.Module):
 
     @classmethod
     def from_corpus(cls, corpus: Corpus, block: int) -> "ActionCodec":
-        sample = corpus.at_most(2_000_000)
+        """A dimension that never moves in the data is pinned, since nothing is known of moving it."""
+        sample, space = corpus.acted().at_most(2_000_000), corpus.action_space
         rows = np.delete(sample.rows(), sample.lengths.cumsum() - 1)  # without each episode's padding
         actions = sample.actions.take(rows).astype(np.float64)
-        std = np.where(np.ptp(actions, axis=0) > 0, actions.std(0), 1)
-        return cls(corpus.action_space, actions.mean(0).tolist(), std.tolist(), block)
+        moves = np.ptp(actions, axis=0) > 0
+        if not space.choices:
+            low, high = (tuple(np.where(moves, bound, actions[0]).tolist()) for bound in (space.low, space.high))
+            space = ActionSpace(low, high)
+        mean, std = np.where(moves, actions.mean(0), actions[0]), np.where(moves, actions.std(0), 1)
+        return cls(space, mean.tolist(), std.tolist(), block)
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], block: int) -> "ActionCodec":

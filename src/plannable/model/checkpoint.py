@@ -25,7 +25,7 @@ from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath, read_manifest, staged_file, write_json
 
-VERSION = 1
+VERSION = 2  # version 1 has no null action, audio, text or filling
 MANIFEST, WEIGHTS, FITTED = "model.json", "weights.safetensors", "fitted.safetensors"
 
 PARTS: dict[str, Callable[..., nn.Module]] = {

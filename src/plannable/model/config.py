@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from plannable.data.modalities import Kind, is_image
+
+SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_CHUNKS = 16  # no prediction further ahead is vouched for, and no planner uses one
 MAX_HISTORY = 8
 
@@ -33,11 +36,12 @@ class PredictorConfig:
     dropout: float = 0.0
     action_hidden: int = 128
     projector: int = 0  # the hidden width of LeWM's output projector; 0 predicts the latent's change instead
+    null_action: bool = False  # whether it has a learned token for "the actions are unknown"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    modalities: Mapping[str, tuple[int, ...]]  # what the encoder takes: (size, size, 3) or (sensors,)
+    modalities: Mapping[str, tuple[int, ...]]  # what the encoder takes: (size, size, 3), or the width of a row
     action_width: int  # of one raw action
     action_block: int = 5  # raw actions per chunk
     latent: int = 32
@@ -46,6 +50,16 @@ class ModelConfig:
     projector: int = 256  # hidden width
     vit: ViTConfig = ViTConfig()
     predictor: PredictorConfig = PredictorConfig()
+    audio: tuple[str, ...] = ()  # the modalities that are sound
+    text: tuple[str, ...] = ()  # and those that are text
+    sentence_encoder: str = SENTENCE_ENCODER
+    sentence_width: int = 384
+    fills: bool = False  # whether it can do without some of its modalities
+
+    def kind(self, name: str) -> Kind:
+        if is_image(self.modalities[name]):
+            return "image"
+        return "audio" if name in self.audio else "text" if name in self.text else "sensors"
 
     @property
     def chunk(self) -> int:
@@ -54,12 +68,13 @@ class ModelConfig:
     @property
     def sensors(self) -> dict[str, int]:
         """The width of each modality that is a vector."""
-        return {name: shape[0] for name, shape in self.modalities.items() if len(shape) == 1}
+        return {name: shape[0] for name, shape in self.modalities.items() if self.kind(name) == "sensors"}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "ModelConfig":
         nested: dict[str, Any] = {
             "modalities": {name: tuple(shape) for name, shape in content["modalities"].items()},
+            **{kind: tuple(content.get(kind, ())) for kind in ("audio", "text")},
             "vit": ViTConfig(**content["vit"]),
             "predictor": PredictorConfig(**content["predictor"]),
         }

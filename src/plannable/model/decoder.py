@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from plannable.model.branches import Standardise
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.encoders import Standardise
 from plannable.model.layers import mlp
 from plannable.model.rollouts import Rollout
 

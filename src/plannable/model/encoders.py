@@ -1,182 +1,75 @@
 """Observations to one latent: a branch per modality, and a projector over their features.
 
-A branch first *prepares* its input, with nothing that training changes, so training caches the result.
+A missing modality's features are filled in from the others', so its latent lies in the same space.
 """
 
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float, Shaped, UInt8
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
-from plannable.data.episode import is_image
-from plannable.data.images import resize
-from plannable.model.config import ModelConfig, ViTConfig
+from plannable.model import branches
+from plannable.model.config import ModelConfig
 from plannable.model.layers import Projector, mlp
-from plannable.model.vit import ViT
 
-DINO_GRID = 4
-
-
-class Branch(nn.Module):
-    features: int
-
-    def prepare(self, raw: Shaped[Tensor, "n ..."]) -> Shaped[Tensor, "n ..."]:
-        """From what the user gave, on the CPU, to what `forward` takes."""
-        return raw.float()
-
-    def adapt(self, prepared: Shaped[Tensor, "n ..."]) -> None:
-        """Take input statistics from a sample of the training data."""
-
-
-class ImageBranch(Branch):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size = size
-
-    def prepare(self, raw: UInt8[Tensor, "n h w 3"]) -> Shaped[Tensor, "n ..."]:
-        return resize(raw, self.size, self.size)
-
-
-class Standardise(nn.Module):
-    """Z-score features, each by its own deviation or all by a shared one."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, features: int, shared_scale: bool = False) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(features))
-        self.register_buffer("scale", torch.ones(() if shared_scale else features))
-
-    def adapt(self, sample: Float[Tensor, "n features"]) -> None:
-        variance, mean = torch.var_mean(sample.float(), 0, correction=0)
-        deviation = (variance if self.scale.ndim else variance.mean()).sqrt()
-        self.mean.copy_(mean)
-        self.scale.copy_(
-            torch.where(deviation > 1e-6 * mean.abs() if self.scale.ndim else deviation > 0, 1 / deviation, 1)
-        )
-
-    def forward(self, x: Float[Tensor, "*batch features"]) -> Float[Tensor, "*batch features"]:
-        return (x.float() - self.mean).mul_(self.scale)
-
-
-class Foreground(nn.Module):
-    """What differs from the median frame. A grey level or two of difference is rounding, and is dropped."""
-
-    background: Tensor
-    scale: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("background", torch.zeros(size, size, 3))
-        self.register_buffer("scale", torch.ones(()))
-
-    def adapt(self, sample: UInt8[Tensor, "n size size 3"]) -> None:
-        self.background.copy_(sample[:256].float().median(0).values)
-        self.scale.fill_(1 / (sample[:256] - self.background).square().mean().sqrt().clamp_min(1))
-
-    def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n size size 3"]:
-        dtype = torch.bfloat16 if torch.is_autocast_enabled(images.device.type) else torch.float32  # exact for bytes
-        return F.softshrink(images.to(dtype).sub_(self.background.to(dtype)), 2).mul_(self.scale)
-
-
-class ConvBranch(ImageBranch):
-    """Convolutions, then where each channel responds most: a spatial softmax.
-
-    Positions are then linear in the features, and what is learned in one place holds everywhere.
-    """
-
-    places: Tensor
-
-    def __init__(self, size: int, channels: int) -> None:
-        super().__init__(size)
-        self.foreground = Foreground(size)
-        self.layers = nn.Sequential(
-            nn.Conv2d(3, channels, 4, 4),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(channels, channels, 3, padding=1),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(channels, channels, 3, padding=1, bias=False),
-        )
-        axis = torch.linspace(-2, 2, size // 4)
-        self.register_buffer("places", torch.cartesian_prod(axis, axis).T.contiguous(), persistent=False)
-        self.features = 2 * channels
-
-    def adapt(self, prepared: Tensor) -> None:
-        self.foreground.adapt(prepared)
-
-    def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n features"]:
-        maps = self.layers(self.foreground(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
-        with torch.autocast(images.device.type, enabled=False):
-            return (self.places @ maps.float().softmax(1)).flatten(1)
-
-
-class ViTBranch(ImageBranch):
-    def __init__(self, size: int, config: ViTConfig) -> None:
-        super().__init__(size)
-        self.vit, self.features = ViT(size, config), config.width
-
-    def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n features"]:
-        return self.vit(images, class_only=True)[:, 0]
-
-
-class DinoBranch(ImageBranch):
-    """A frozen ViT whose patch features are pooled to a coarse grid. All of it is preparation."""
-
-    def __init__(self, size: int, config: ViTConfig) -> None:
-        super().__init__(size)
-        self.vit = ViT(size, config).requires_grad_(False)
-        self.features = DINO_GRID**2 * config.width
-        self.standardise = Standardise(self.features, shared_scale=True)
-
-    def prepare(self, raw: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n features"]:
-        pooled = []
-        for images in super().prepare(raw).split(32):
-            tokens = self.vit(images.to(self.vit.position.device))[:, 1:].float()
-            grid = tokens.mT.unflatten(-1, (self.vit.grid, self.vit.grid))
-            pooled.append(F.adaptive_avg_pool2d(grid, DINO_GRID).flatten(1))
-        return torch.cat(pooled).half()
-
-    def adapt(self, prepared: Tensor) -> None:
-        self.standardise.adapt(prepared)
-
-    def forward(self, features: Float[Tensor, "n features"]) -> Float[Tensor, "n features"]:
-        return self.standardise(features)
-
-
-class SensorBranch(Branch):
-    features = 128
-
-    def __init__(self, sensors: int) -> None:
-        super().__init__()
-        self.standardise = Standardise(sensors)
-        self.layers = mlp(sensors, self.features, self.features)
-
-    def adapt(self, prepared: Tensor) -> None:
-        self.standardise.adapt(prepared)
-
-    def forward(self, readings: Float[Tensor, "n sensors"]) -> Float[Tensor, "n features"]:
-        return self.layers(self.standardise(readings))
+Present = Bool[Tensor, "n modalities"]
 
 
 class Encoder(nn.Module):
+    owners: Tensor  # the modality of each feature
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.named: Mapping[str, Branch] = {n: _branch(shape, config) for n, shape in config.modalities.items()}
+        self.named: Mapping[str, branches.Branch] = {name: _branch(name, config) for name in config.modalities}
         self.branches = nn.ModuleList(self.named.values())  # by position, since names may hold dots
-        features = sum(branch.features for branch in self.named.values())
+        widths = torch.tensor([branch.features for branch in self.named.values()])
+        self.register_buffer("owners", torch.repeat_interleave(widths), persistent=False)
+        features = len(self.owners)
         self.projector = Projector(features, config.projector, config.latent)
+        self.filler = mlp(features + len(widths), 256, 256, features) if config.fills else None
 
-    def forward(self, *prepared: Shaped[Tensor, "n ..."]) -> Float[Tensor, "n latent"]:
-        features = [branch(x) for branch, x in zip(self.branches, prepared, strict=True)]
-        return self.projector(torch.cat(features, -1) if len(features) > 1 else features[0]).float()
+    def forward(self, *prepared: Shaped[Tensor, "n ..."], present: Present | None = None) -> Float[Tensor, "n latent"]:
+        """An empty input is a modality that every row lacks. `present` says so row by row."""
+        features = self.features(*prepared)
+        if present is None and not all(map(len, prepared)):
+            present = torch.stack([self.owners.new_full((len(features),), len(x)) > 0 for x in prepared], 1)
+        return self.fuse(features, present)
+
+    def features(self, *prepared: Shaped[Tensor, "n ..."]) -> Float[Tensor, "n features"]:
+        rows = max(map(len, prepared))
+        parts = [
+            branch(x) if len(x) else torch.zeros(rows, branch.features, device=self.owners.device)
+            for branch, x in zip(self.named.values(), prepared, strict=True)
+        ]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def fuse(self, features: Float[Tensor, "n features"], present: Present | None) -> Float[Tensor, "n latent"]:
+        if present is not None and self.filler is not None:
+            features = torch.where(present[:, self.owners], features, self.fill(features, present))
+        return self.projector(features).float()
+
+    def fill(self, features: Float[Tensor, "n features"], present: Present) -> Float[Tensor, "n features"]:
+        """What the modalities that are present say of all the features."""
+        assert self.filler is not None
+        return self.filler(torch.cat([features * present[:, self.owners], present], -1))
 
 
-def _branch(shape: tuple[int, ...], config: ModelConfig) -> Branch:
-    if not is_image(shape):
-        return SensorBranch(shape[0])
-    if config.encoder == "conv":
-        return ConvBranch(shape[0], config.channels)
-    return (ViTBranch if config.encoder == "vit" else DinoBranch)(shape[0], config.vit)
+def some_of(present: Present) -> Present:
+    """A random subset of each row's modalities, never an empty one."""
+    draws = torch.rand_like(present, dtype=torch.float32) * present
+    return present & ((draws > 0.75) | (draws == draws.amax(1, keepdim=True)))
+
+
+def _branch(name: str, config: ModelConfig) -> branches.Branch:
+    size = config.modalities[name][0]
+    match config.kind(name), config.encoder:
+        case "audio", _:
+            return branches.AudioBranch()
+        case "text", _:
+            return branches.TextBranch(config.sentence_encoder, config.sentence_width)
+        case "sensors", _:
+            return branches.SensorBranch(size)
+        case "image", "conv":
+            return branches.ConvBranch(size, config.channels)
+    return (branches.ViTBranch if config.encoder == "vit" else branches.DinoBranch)(size, config.vit)

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from plannable.data.episode import PIXELS
+from plannable.data.readers.opening import CHECKPOINT_FILES
 from plannable.model import checkpoint
 from plannable.model.config import MAX_HISTORY, ModelConfig, PredictorConfig, ViTConfig
-from plannable.model.pretrained import hub_folder, vit_weights
+from plannable.model.pretrained import vit_weights
 from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath, new_folder, read_json
+from plannable.runtime.hub import hub_folder
 
-CONFIG, WEIGHTS = "config.json", "weights.pt"
+CONFIG, WEIGHTS = CHECKPOINT_FILES
 HEAD_WIDTH = 64  # of every ViT size that LeWM offers
 
 RENAMES = {
@@ -33,14 +35,6 @@ RENAMES = {
     r"predictor\.transformer\.layers\.(\d+)\.attn\.to_out\.": r"predictor.blocks.\1.out.",
     r"predictor\.transformer\.layers\.(\d+)\.mlp\.net\.": r"predictor.blocks.\1.mlp.",
 }
-
-
-def recognises(source: StrPath) -> bool:
-    """A checkpoint's folder, or the `owner/name` of a Hugging Face repository."""
-    path = Path(source)
-    if path.exists():
-        return (path / CONFIG).exists() or (path / WEIGHTS).exists()
-    return not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) is not None
 
 
 def import_lewm(source: StrPath, out: StrPath, action_block: int = 5, *, overwrite: bool = False) -> WorldModel:

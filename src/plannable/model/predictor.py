@@ -95,7 +95,8 @@ class Predictor(nn.Module):
         self.embed = nn.Linear(latent, width) if latent != width else nn.Identity()
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         # Shift, scale and gate for each sub-block in turn. They start at zero: AdaLN-zero.
-        self.condition = mlp(chunk, config.action_hidden, width, config.depth * (6 if config.heads else 3) * width)
+        outputs = config.depth * (6 if config.heads else 3) * width
+        self.condition = mlp(chunk + config.null_action, config.action_hidden, width, outputs)
         for parameter in self.condition[-1].parameters():
             nn.init.zeros_(parameter)
         head = Projector(width, config.projector, latent) if config.projector else nn.Linear(width, latent)
@@ -106,7 +107,7 @@ class Predictor(nn.Module):
         self, latents: Float[Tensor, "*batch time latent"], actions: Float[Tensor, "*batch time chunk"]
     ) -> Float[Tensor, "*batch time latent"]:
         """The successor of every frame of one window, each from the frames up to it."""
-        modulations = self.condition(actions.movedim(-2, 0))
+        modulations = self._modulations(actions.movedim(-2, 0))
         return self._run(latents.movedim(-2, 0), modulations, self._no_cache(), last_only=False).movedim(0, -2)
 
     def rollout(
@@ -118,7 +119,7 @@ class Predictor(nn.Module):
         """Predict open-loop from the known frames. The first `frames - 1` actions lie between those."""
         known, actions = latents.shape[-2], actions.movedim(-2, 0)
         frames = list(latents.expand(*actions.shape[1:-1], -1, -1).unbind(-2))
-        modulations = self.condition(actions)
+        modulations = self._modulations(actions)
         singles = modulations.split(1)  # unlike slices, these share one gradient buffer
         cache, start = self._no_cache(), 0
         for end in range(known, len(actions) + 1):
@@ -132,6 +133,12 @@ class Predictor(nn.Module):
             frames.append(perturb(frames[-1], actions[end - 1], predicted) if perturb else predicted)
             start = end
         return torch.stack(frames[known:], -2)
+
+    def _modulations(self, actions: Float[Tensor, "*batch chunk"]) -> Tensor:
+        """A chunk of NaN is the null action. It has an input of its own, whose weights are its token."""
+        if self.config.null_action:
+            actions = torch.cat([actions.nan_to_num(0), actions[..., :1].isnan().to(actions.dtype)], -1)
+        return self.condition(actions)
 
     def _no_cache(self) -> list[list[Tensor]]:
         return [[] for _ in self.blocks]

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from plannable.model.vit import ViT
-from plannable.runtime.errors import PlannableError
+from plannable.runtime.hub import hub_folder
 
 DINO = "facebook/dinov2-small"
 
@@ -26,20 +25,6 @@ BLOCK_PARTS = {  # as transformers 4, transformers 5 and DINOv2 spell them
     "contract": ("output.dense", "mlp.fc2"),
 }
 LAYER_SCALES = {"layer_scale1": "out", "layer_scale2": "contract"}
-
-
-def hub_folder(repository: str, files: list[str]) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise PlannableError(f"Downloading {repository} needs `pip install huggingface_hub`.") from None
-    try:
-        return [Path(hf_hub_download(repository, name)) for name in files][-1].parent
-    except Exception as error:  # the hub's client raises errors of several HTTP libraries
-        raise PlannableError(
-            f"{repository} is no local path, and the Hugging Face hub did not provide it ({type(error).__name__}). "
-            "Check the name and the connection."
-        ) from None
 
 
 def load_dino(vit: ViT) -> None:

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plannable.model.branches import ConvBranch, SensorBranch
 from plannable.model.distances import DistanceHead
-from plannable.model.encoders import ConvBranch, SensorBranch
 from plannable.model.predictor import Affine
 from plannable.model.prior import ActionPrior
 from plannable.model.world_model import WorldModel

@@ -1,6 +1,7 @@
 """The world model as users see it: raw observations and raw actions in, latents out."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -45,6 +46,11 @@ class WorldModel(nn.Module):
     @property
     def codec(self) -> ActionCodec:
         require(
+            self.action_codec is not None or not self.config.predictor.null_action,
+            "This model was trained on passive episodes alone, so it cannot take actions or plan. "
+            "Train on them together with episodes that have actions.",
+        )
+        require(
             self.action_codec is not None,
             "This imported checkpoint does not know how its actions were normalised, so it cannot take "
             "actions or plan. Run `plannable fit MODEL DATA` with the data that it was trained on.",
@@ -57,16 +63,18 @@ class WorldModel(nn.Module):
         return self.fitted[name]
 
     @torch.no_grad()
-    def prepare(self, observation: Observation) -> tuple[list[Tensor], torch.Size]:
-        """The encoder's inputs, and the observation's batch shape."""
-        flat, batch = checked_observation(observation, self.config.modalities)
-        return [branch.prepare(flat[n].cpu()).to(self.device) for n, branch in self.encoder.named.items()], batch
+    def prepare(self, flat: Mapping[str, Tensor]) -> list[Tensor]:
+        """The encoder's inputs for a checked observation. A missing modality becomes an empty tensor."""
+        return [
+            (branch.prepare(flat[name].cpu()) if name in flat else torch.empty(0)).to(self.device)
+            for name, branch in self.encoder.named.items()
+        ]
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> State:
-        prepared, batch = self.prepare(observation)
-        blocks = zip(*(x.split(256) for x in prepared), strict=True)
-        latents = torch.cat([self.encoder(*block) for block in blocks]).reshape(*batch, 1, -1)
+        flat, batch = checked_observation(observation, self.config)
+        blocks = ({name: x[first : first + 256] for name, x in flat.items()} for first in range(0, batch.numel(), 256))
+        latents = torch.cat([self.encoder(*self.prepare(block)) for block in blocks]).reshape(*batch, 1, -1)
         return State(latents, latents.new_zeros(*batch, 0, self.config.chunk))
 
     def observe(self, state: State, actions: Any, observation: Observation) -> State:
@@ -90,16 +98,26 @@ class WorldModel(nn.Module):
         state = state.unsqueeze(max(0, chunks.ndim - state.latents.ndim))
         return self.predictor.rollout(state.latents, join_time(state.actions, chunks), perturb)
 
+    @torch.no_grad()
+    def anticipate(self, state: State, chunks: int = 5) -> Float[Tensor, "*batch chunks latent"]:
+        """What tended to follow in the passive episodes: a prediction under the null action."""
+        require(self.config.predictor.null_action, "This model saw no passive episodes, so it needs actions.")
+        require(0 < chunks <= MAX_CHUNKS, f"chunks must be 1 to {MAX_CHUNKS}, but is {chunks}.")
+        return self.predict(state, state.latents.new_full((*state.batch, chunks, self.config.chunk), torch.nan))
+
     def signals(self, state: State, chunks: Tensor, latents: Tensor) -> Float[Tensor, "*batch chunks signals"]:
         """Each sign of unfamiliarity in the prediction `latents`, before calibration."""
         return self.part("uncertainty").signals(self.part("memory"), self.part("noise"), _path(state, latents), chunks)
+
+    def signal_ratios(self, state: State, chunks: Tensor, latents: Tensor) -> Float[Tensor, "*batch chunks signals"]:
+        """Each signal over its limit. The first is that of the observed state."""
+        return (self.signals(state, chunks, latents) / self.part("uncertainty").limits).nan_to_num(torch.inf)
 
     def doubt(
         self, state: State, chunks: Tensor, latents: Tensor, observed: bool = True
     ) -> Float[Tensor, "*batch chunks"]:
         """Epistemic uncertainty over its ceiling. A doubtful chunk taints those after it."""
-        ratios = (self.signals(state, chunks, latents) / self.part("uncertainty").limits)[..., 0 if observed else 1 :]
-        return ratios.nan_to_num(torch.inf).amax(-1).cummax(-1).values
+        return self.signal_ratios(state, chunks, latents)[..., 0 if observed else 1 :].amax(-1).cummax(-1).values
 
     def is_unfamiliar(self, latents: Float[Tensor, "*batch latent"]) -> Bool[Tensor, "*batch"]:
         """Whether encoded observations lie so far from the data that every rollout from them is refused."""
@@ -207,7 +225,7 @@ class WorldModel(nn.Module):
 
     @property
     def _decoder(self) -> SensorDecoder:
-        require(self.config.sensors, "This model observes only images, so it has no readings to decode.")
+        require(self.config.sensors, "This model observes no sensors, so it has no readings to decode.")
         return self.part("decoder")
 
     def _reaches(self, goal: Goal) -> Predicate | None:

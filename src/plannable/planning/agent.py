@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from plannable.model.checkpoint import load
-from plannable.model.inputs import Observation
+from plannable.model.inputs import Observation, checked_observation
 from plannable.model.rollouts import Predicate, holds
 from plannable.model.state import State
 from plannable.model.tuned import tuned
@@ -82,6 +82,7 @@ class Agent(ChunkedPolicy):
         searches = [partial(self._search, careful) for careful in (False, True)]
         self._quick, self._careful = (graphed(s, model.device, self._generator) if capturable else s for s in searches)
         self._goal: Tensor | None = None
+        self._aimless: np.ndarray | None = None  # which goals lie far from the data
         self.status = "idle"
 
     @classmethod
@@ -99,13 +100,18 @@ class Agent(ChunkedPolicy):
     @torch.no_grad()
     def reset(self, goal: Observation) -> None:
         """Forget the past, and head for the observation `goal`."""
-        self._goal, batch = self._encode(goal)
+        flat, batch = checked_observation(goal, self.model.config)
+        self._goal = self._encode(flat)
+        # A goal that leaves modalities out stands for many states, and need not lie near any one of them.
+        self._goal_is_whole = len(flat) == len(self.model.config.modalities)
+        self._aimless = None
         self._restart(batch)
         self.status = "idle"
 
     def narrow(self, keep: np.ndarray) -> None:
         super().narrow(keep)
         self._goal = None if self._goal is None else self._goal[torch.from_numpy(keep)]
+        self._aimless = None if self._aimless is None else self._aimless[keep]
 
     @torch.no_grad()
     def plan(self, state: State, goal: Tensor, previous: Plans | None = None) -> tuple[Plans, np.ndarray]:
@@ -125,6 +131,12 @@ class Agent(ChunkedPolicy):
         require(self._goal is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
         assert self._goal is not None
         plans, statuses = self.plan(state, self._goal, self._plans)
+        if self._aimless is None:
+            checked = self.cautious and self._goal_is_whole
+            self._aimless = (
+                self.model.is_unfamiliar(self._goal).cpu().numpy() if checked else np.zeros(len(plans), bool)
+            )
+        statuses[self._aimless & (statuses == "ok")] = "uncertain"
         self.status = statuses.reshape(self._batch) if self._batch else str(statuses[0])
         return plans
 
@@ -154,9 +166,9 @@ class Agent(ChunkedPolicy):
         verdicts = torch.zeros_like(goal[:, 0], dtype=torch.long)
         mendable = verdicts.bool()
         if self.cautious:
-            refused = self._engine.doubt(state, plans, path)[:, -1] > 1
-            lost, aimless = self._engine.is_unfamiliar(torch.stack([state.latent, goal]))
-            verdicts, mendable = (refused | aimless).long(), refused & ~lost
+            beyond = self._engine.signal_ratios(state, plans, path) > 1
+            refused, lost = beyond.flatten(1).any(1), beyond[:, 0, 0]
+            verdicts, mendable = refused.long(), refused & ~lost
         if self.constraint:
             verdicts[holds(self.constraint, path).any(-1)] = 2
         return plans, verdicts, mendable

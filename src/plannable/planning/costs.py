@@ -16,7 +16,7 @@ Cost = Callable[[Latents, Float[Tensor, "problems latent"]], Costs]
 Distance = Callable[[Float[Tensor, "*batch latent"], Float[Tensor, "*batch latent"]], Float[Tensor, "*batch"]]
 Residuals = Float[Tensor, "problems samples residuals"]  # whose squares sum to a multiple of the cost
 
-COSTS = ("latent", "trm", "hybrid", "reach", "task", "trm_shuffled", "trm_short", "hybrid_shuffled")
+COSTS = ("latent", "closest", "trm", "hybrid", "reach", "task", "trm_shuffled", "trm_short", "hybrid_shuffled")
 
 
 def squared_distance(latents: Tensor, goals: Tensor) -> Tensor:
@@ -49,6 +49,19 @@ class AlongPlan:
 
     def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
         return self.distance(latents, goal[:, None, None]).sqrt()
+
+
+@dataclass(frozen=True)
+class Closest:
+    """The distance at a plan's closest approach, for systems with momentum, which cannot rest on every goal."""
+
+    distance: Distance
+
+    def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
+        return self.distance(latents, goal[:, None, None]).amin(-1)
+
+    def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
+        return self(latents, goal).sqrt()[..., None]
 
 
 @dataclass(frozen=True)
@@ -87,8 +100,8 @@ def _z_score(costs: Costs) -> Costs:
 
 def make_cost(name: str, model: WorldModel) -> Cost:
     require(name in COSTS, f"There is no cost '{name}'. Choose from {', '.join(COSTS)}.")
-    if name == "latent":
-        return Terminal(squared_distance)
+    if name in ("latent", "closest"):
+        return (Terminal if name == "latent" else Closest)(squared_distance)
     if name.startswith("hybrid"):
         return Hybrid(make_cost("latent", model), make_cost(name.replace("hybrid", "trm"), model))
     require(name != "task" or name in model.fitted, "The cost 'task' needs `fit` on data that logs a state.")

@@ -28,6 +28,7 @@ class Strategy:
 
 STRATEGIES = {
     "cem": Strategy(CEM()),
+    "lookahead": Strategy(CEM(128, 3, 12, horizon=6)),
     "guided": Strategy(CEM(64, 2, 8, horizon=8, spread=0.1), proposals=128),
     "hierarchical": Strategy(CEM(96, 3, 10), subgoals=True),
     "prior": Strategy(None, proposals=1),

@@ -35,13 +35,13 @@ class ChunkedPolicy:
     @torch.no_grad()
     def act(self, observation: Observation) -> np.ndarray:
         """The next raw action, within bounds. Call it at every step of the environment."""
-        _, batch = checked_observation(observation, self.model.config.modalities)
+        flat, batch = checked_observation(observation, self.model.config)
         require(
             self._batch is None or batch == self._batch,
             f"The agent was reset with the batch shape {tuple(self._batch or ())}, not {tuple(batch)}.",
         )
         if not self._queue:
-            latent = self._encode(observation)[0]
+            latent = self._encode(flat)
             if self._state is None or self._plans is None:
                 self._state = State(latent[:, None], latent.new_zeros(len(latent), 0, self.model.config.chunk))
             else:
@@ -71,9 +71,8 @@ class ChunkedPolicy:
         self._batch, self._state, self._plans, self._queue = batch, None, None, []
         self._generator.manual_seed(self._seed)
 
-    def _encode(self, observation: Observation) -> tuple[Float[Tensor, "problems latent"], torch.Size]:
-        prepared, batch = self._engine.prepare(observation)
-        return self._encoder(*prepared)[0], batch
+    def _encode(self, flat: dict[str, Tensor]) -> Float[Tensor, "problems latent"]:
+        return self._encoder(*self._engine.prepare(flat))[0]
 
     def _predict(self, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
         return self._engine.predict(State(*start[:2]), candidates)

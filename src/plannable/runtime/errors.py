@@ -1,5 +1,10 @@
 """The one exception that users are meant to see."""
 
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 
 class PlannableError(ValueError):
     """Bad input or a failed job. The message names the cause and the way out."""
@@ -14,3 +19,19 @@ def require_positive(**values: float | None) -> None:
     """Refuse zero, negative and non-finite settings. `None` means that a setting is absent."""
     for name, value in values.items():
         require(value is None or 0 < value < float("inf"), f"{name} must be positive, but is {value}.")
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Start the message of any error within with where it happened."""
+    try:
+        yield
+    except PlannableError as error:
+        raise PlannableError(f"{place}: {error}") from None
+
+
+def optional_import(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise PlannableError(f'This needs {module}. Install it with `pip install "plannable[{extra}]"`.') from None

@@ -48,6 +48,14 @@ def check_free(target: Path, marker: str, overwrite: bool) -> None:
     require(overwrite, f"{target} already exists. Pass --overwrite to replace it, or choose another --out.")
 
 
+def check_no_file(target: Path, overwrite: bool) -> None:
+    require(not target.is_dir(), f"{target} is a folder. Name a file with --out.")
+    require(
+        overwrite or not target.exists(),
+        f"{target} already exists. Pass --overwrite to replace it, or choose another --out.",
+    )
+
+
 @contextmanager
 def staged_folder(target: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` on success. The caller holds `exclusive(target)`."""
@@ -111,8 +119,8 @@ def read_manifest(path: Path, version: int) -> dict[str, Any]:
     require(path.is_file(), f"{path.parent} is not a plannable {path.stem}: it holds no {path.name}.")
     content = read_json(path)
     require(
-        content.get("version") == version,
-        f"{path} has format version {content.get('version')}, but this plannable reads version {version}. "
+        content.get("version") in range(1, version + 1),
+        f"{path} has format version {content.get('version')}, but this plannable reads up to version {version}. "
         "Upgrade plannable.",
     )
     return content

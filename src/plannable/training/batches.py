@@ -1,5 +1,6 @@
 """From memory-mapped frames to batches on the device."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from plannable.data.column import Column
 from plannable.data.corpus import Corpus, Windows, cached
+from plannable.data.store import ACTIONS, OBSERVED
 from plannable.model.world_model import WorldModel
 from plannable.runtime import ranks
 from plannable.runtime.devices import autocast
 from plannable.runtime.progress import Progress
 
 BYTES_PER_THREAD = 2 << 20
+ACTIVE_SHARE = 0.25
 
 
 def prepared(model: WorldModel, corpus: Corpus, folder: Path, progress: Progress) -> Corpus:
@@ -53,10 +56,15 @@ def gather(column: Column, rows: np.ndarray, device: torch.device, pool: ThreadP
 
 
 class WindowBatches:
-    """The raw actions and the frames of each step's windows. Each rank takes its share of one global batch."""
+    """Each step's windows: their raw actions, what they have (actions, then each modality), and their frames.
 
-    def __init__(self, corpus: Corpus, windows: Windows, batch: int, seed: int, device: torch.device) -> None:
-        self._corpus, self._windows, self._batch, self._seed, self._device = (corpus, windows, batch, seed, device)
+    Each rank takes its share of one global batch.
+    """
+
+    def __init__(self, corpus: Corpus, frames: int, stride: int, batch: int, seed: int, device: torch.device) -> None:
+        self._corpus, self._seed, self._device = corpus, seed, device
+        self._pools = _pools(corpus, frames, stride, batch)
+        self._columns = [ACTIONS, *(OBSERVED + name for name in corpus.observations)]
         self._share = slice(ranks.rank(), None, ranks.world_size())
         self._pool = ThreadPoolExecutor(10)
         self._ahead: dict[int, Future[list[Tensor]]] = {}
@@ -64,10 +72,10 @@ class WindowBatches:
 
     def __call__(self, step: int) -> tuple[Tensor, ...]:
         if self._resident:
-            frames, actions = (
+            frames, actions, has = (
                 torch.from_numpy(rows).pin_memory().to(self._device, non_blocking=True) for rows in self._rows(step)
             )
-            return self._resident[0][actions], *(column[frames] for column in self._resident[1:])
+            return self._resident[0][actions], has, *(column[frames] for column in self._resident[1:])
         ready: Callable[[], list[Tensor]] = (
             self._ahead.pop(step).result if step in self._ahead else partial(self._read, step)
         )
@@ -76,15 +84,27 @@ class WindowBatches:
         return tuple(x.to(self._device, non_blocking=self._device.type == "cuda") for x in ready())
 
     def _rows(self, step: int) -> list[np.ndarray]:
-        return [
-            rows[self._share].copy()
-            for rows in self._windows.sample(self._batch, np.random.default_rng([self._seed, step]))
-        ]
+        rng = np.random.default_rng([self._seed, step])
+        drawn = zip(*(windows.sample(count, rng) for windows, count in self._pools), strict=True)
+        frames, actions = (np.concatenate(rows)[self._share].copy() for rows in drawn)
+        return [frames, actions, self._corpus.has(self._columns, frames[:, 0])]
 
     def _read(self, step: int) -> list[Tensor]:
-        frames, actions = self._rows(step)
+        frames, actions, has = self._rows(step)
         observed = [gather(column, frames, self._device, self._pool) for column in self._corpus.observations.values()]
-        return [gather(self._corpus.actions, actions, self._device), *observed]
+        return [gather(self._corpus.actions, actions, self._device), torch.from_numpy(has), *observed]
+
+
+def _pools(corpus: Corpus, frames: int, stride: int, batch: int) -> list[tuple[Windows, int]]:
+    """Windows with actions keep a share of the batch, however many passive ones there are."""
+    usable = corpus.where(corpus.lengths > (frames - 1) * stride)
+    if usable.is_active.all() or not usable.is_active.any():
+        return [(Windows(corpus, frames, stride), batch)]
+    active, passive = (
+        Windows(usable.where(chosen), frames, stride) for chosen in (usable.is_active, ~usable.is_active)
+    )
+    count = min(batch - 1, math.ceil(batch * max(ACTIVE_SHARE, len(active) / (len(active) + len(passive)))))
+    return [(active, count), (passive, batch - count)]
 
 
 def _uploaded(columns: list[Column], device: torch.device) -> list[Tensor]:

@@ -80,8 +80,9 @@ def remember(model: WorldModel, table: LatentTable) -> tuple[Memory, Uncertainty
     uncertainty = Uncertainty(model.action_block, model.config.action_width).to(model.device)
     tried = table.latents.new_full((len(table), model.config.action_width), UNTRIED)
     lows, highs, roughest = [], [], []
-    for rows in table.starts(1).split(16_384):
-        chunks = table.chunks(rows)
+    starts = table.starts(1)
+    for rows in (starts[~table.is_passive[starts]] if table.corpus.is_active.any() else starts).split(16_384):
+        chunks = table.chunks(rows).nan_to_num(0)
         steps = uncertainty.steps(chunks)
         tried[rows] = steps.mean(1)
         lows.append(steps.amin((0, 1)))
@@ -112,8 +113,8 @@ def calibrate(model: WorldModel, train: LatentTable, held: LatentTable) -> dict[
     signals = torch.cat([_signals(model, held, some) for some in rows.split(512)]).amax(1)
     uncertainty.limits.copy_(MARGIN * signals.quantile(QUANTILE, 0).clamp_min(1e-7))
     uncertainty.limits[-1].clamp_(min=RANGE_LIMIT)
-    if "decoder" in model.fitted:
-        _calibrate_bands(model, held)
+    if "decoder" in model.fitted and (sensed := held.with_sensors(model.config.sensors)):
+        _calibrate_bands(model, sensed)
     refused = (signals > uncertainty.limits).any(1).float().mean().item()
     return {"ceiling": uncertainty.ceiling.item(), "refused": refused}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from plannable.model.config import MAX_CHUNKS, MAX_HISTORY, EncoderKind, PredictorConfig, ViTConfig
+from plannable.model.config import MAX_CHUNKS, MAX_HISTORY, SENTENCE_ENCODER, EncoderKind, PredictorConfig, ViTConfig
 from plannable.runtime.errors import require, require_positive
 
 
@@ -62,6 +62,8 @@ class TrainConfig:
     """Weight of the temporal straightening loss."""
     stop_gradient: bool = False
     """Stop the gradient at the prediction's target."""
+    sentence_encoder: str = SENTENCE_ENCODER
+    """For text: the hub name or the folder of a frozen encoder."""
 
     def check(self) -> None:
         names = ("steps", "minutes", "action_block", "latent", "width", "history", "batch", "learning_rate")
@@ -76,18 +78,17 @@ class TrainConfig:
         require((self.rollout or 0) <= MAX_CHUNKS, f"--rollout must be at most {MAX_CHUNKS}.")
         require((self.batch or 2) >= 2 and (self.latent or 2) >= 2, "--batch and --latent must be at least 2.")
 
-    def recipe(self) -> "Recipe":
-        """The preset, with what this configuration sets."""
+    def recipe(self, needed_history: int = 1) -> "Recipe":
+        """The preset, with what this configuration sets, and the history that the data asks for."""
         names = {field.name for field in fields(Recipe)}
         given: dict[str, Any] = {k: v for k, v in vars(self).items() if k in names and v is not None}
         recipe = replace(PRESETS[self.preset], **given)
         if width := self.width:
             predictor = replace(recipe.predictor, width=width, hidden=2 * width, depth=2 if width < 256 else 3)
             recipe = replace(recipe, predictor=predictor, projector=2 * width, channels=max(32, width // 8))
-        if self.history:
-            heads = recipe.predictor.heads or (4 if self.history > 1 else 0)
-            recipe = replace(recipe, predictor=replace(recipe.predictor, history=self.history, heads=heads))
-        return recipe
+        history = self.history or max(needed_history, recipe.predictor.history)
+        heads = recipe.predictor.heads or (4 if history > 1 else 0)
+        return replace(recipe, predictor=replace(recipe.predictor, history=history, heads=heads))
 
 
 @dataclass(frozen=True)

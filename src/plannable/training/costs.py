@@ -25,7 +25,7 @@ IMAGINED_CHUNKS, IMAGINED_WINDOWS = 3, 30_000
 def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent"]:
     """The table's latents, with a sample of them replaced by their predictions from 1 to 3 chunks before."""
     windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, affordable(model, IMAGINED_WINDOWS))
-    imagined = table.latents.clone()
+    windows, imagined = windows[~table.is_passive[windows[:, 0]]], table.latents.clone()
     for rows in windows.split(1024):
         with autocast(model.device):
             predicted = model.predict(table.state(rows[:, :1]), table.chunks(rows[:, :-1]))
@@ -62,7 +62,7 @@ class TRMObjective(HeadObjective):
 
     def forward(self) -> Losses:
         pairs = torch.randint(TRM_PAIRS, (BATCH,), device=self.starts.device)
-        guess = self.head(self.sources(self.starts[pairs]), self.table.latents[self.ends[pairs]])
+        guess = self.head(self.sources(self.starts[pairs]), self.table.goals[self.ends[pairs]])
         return {"gap": F.smooth_l1_loss(guess / self.head.unit, self.labels[pairs] / self.head.unit)}
 
 
@@ -87,7 +87,7 @@ class ReachObjective(HeadObjective):
         kind = torch.rand(self.batch, device=rows.device)
         ahead = torch.where(kind < 0.2, room.clamp_max(REACH_STEPS * table.block), room.clamp_max(100))
         goals = torch.where(kind < 0.5, rows + uniform_below(ahead + 1), torch.randint_like(rows, len(table)))
-        goal_latents, gaps = table.latents[goals], goals - rows
+        goal_latents, gaps = table.goals[goals], goals - rows
         with torch.no_grad():
             backed_up = steps + self.target(table.latents[rows + steps], goal_latents)
             on_the_way = (gaps >= 0) & (gaps <= room)
@@ -116,4 +116,4 @@ class TaskObjective(HeadObjective):
             torch.rand_like(rows, dtype=torch.float32) < 0.7, nearby, torch.randint_like(rows, len(table))
         )
         target = torch.linalg.vector_norm(self.states[rows] - self.states[goals], dim=1)
-        return {"distance": F.smooth_l1_loss(self.head(self.sources(rows), table.latents[goals]), target, beta=0.2)}
+        return {"distance": F.smooth_l1_loss(self.head(self.sources(rows), table.goals[goals]), target, beta=0.2)}

@@ -2,15 +2,14 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from plannable.data.corpus import Corpus, Data
-from plannable.data.episode import is_image
+from plannable.data.store import OBSERVED
 from plannable.model import checkpoint
 from plannable.model.actions import ActionCodec
 from plannable.model.distances import DistanceHead
@@ -59,26 +58,29 @@ def fit(
     config.check()
     clock, model = Clock.start(config.minutes), checkpoint.load(path, device, fitted=False)
     with exclusive(Path(path)), torch.random.fork_rng([]):
-        corpus = _matched(model, Corpus.open(data))
-        if model.action_codec is None:
+        corpus = matched(model, data)
+        if model.action_codec is None and not model.config.predictor.null_action:
             model.action_codec = ActionCodec.from_corpus(corpus, model.action_block).to(model.device)
-        seen, unseen = corpus.partition(model.record.get("train_keys", ()))
-        span = model.action_block * model.config.predictor.history
-        if len(seen) and (unseen.lengths > span).any():
-            # Hold out only episodes that the weights never saw, and no more of them than usual.
-            held = unseen.select((unseen.lengths > span).nonzero()[0]).at_most(int(HELD_OUT * corpus.lengths.sum()))
-            train = corpus.partition(held.keys)[1]
-        else:
-            require(
-                not len(seen),
-                "The model was trained on every one of these episodes, and calibration needs others. "
-                "Add the episodes that training held out, or new ones.",
-            )
-            train, held = corpus.split(HELD_OUT, span)
-        tables = encode_tables(model, train, held, False, config, clock, progress)
+        torch.manual_seed(config.seed)
+        tables = encode_tables(model, *split_unseen(model, corpus), False, config, clock, progress)
         fit_parts(model, *tables, config, clock, progress)
         checkpoint.save_fitted(model, Path(path))
     return model
+
+
+def split_unseen(model: WorldModel, corpus: Corpus) -> tuple[Corpus, Corpus]:
+    """Episodes to fit on, and to hold out: only ones that the weights never saw, and no more of them than usual."""
+    seen, unseen = corpus.acted().partition(model.record.get("train_keys", ()))
+    span = model.action_block * model.config.predictor.history
+    if not len(seen):
+        return corpus.split(HELD_OUT, span)
+    require(
+        (unseen.lengths > span).any(),
+        "The model was trained on every one of these episodes, and this needs others. "
+        "Add the episodes that training held out, or new ones.",
+    )
+    held = unseen.where(unseen.lengths > span).at_most(int(HELD_OUT * corpus.lengths.sum()))
+    return corpus.partition(held.keys)[1], held
 
 
 def encode_tables(
@@ -102,9 +104,11 @@ def fit_parts(
 ) -> None:
     torch.manual_seed(config.seed)
     model.eval().requires_grad_(False)
-    model.record["held_out"] = final_check(model, train, held)
+    model.record["held_out"] = final_check(model, train.acted, held)
     steps = config.steps or default_steps(train)
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
+    if not train.corpus.is_active.any():
+        return
     jobs = _jobs(model, train, steps)
     remaining = sum(job.steps for job in jobs.values()) + RESERVE * steps
     for name, job in jobs.items():
@@ -114,7 +118,7 @@ def fit_parts(
         remaining -= job.steps
     model.eval().requires_grad_(False)
     model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
-    model.record["held_out"] |= calibrate(model, train, held)
+    model.record["held_out"] |= calibrate(model, train.acted, held)
     model.record["planning"] = choose_planning(model, held, min(clock.share(0.8), steps * TRIAL_SECONDS), progress)
 
 
@@ -137,33 +141,41 @@ def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
     batch, few = 4096 if model.device.type == "cuda" else 1024, min(steps, BASE_STEPS) / 3
     reach = DistanceHead(latent, *((512, 2) if wide else (256, 0)), unit=20.0).to(model.device)
     prior = ActionPrior(latent, model.config.chunk, *((512, 3) if wide else (192, 2))).to(model.device)
-    noise = NoiseObjective(model, table)
+    acted = table.acted
+    noise, imagined_acted = NoiseObjective(model, acted), imagined if acted is table else imagined[~table.is_passive]
     jobs = {
         "reach": _Job(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 6e-3),
-        "prior": _Job(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
+        "prior": _Job(prior, PriorObjective(prior, acted, imagined_acted, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
         "noise": _Job(noise.head, noise, few, 4e-3),
     }
     for name, gap in (("trm", None), ("trm_shuffled", None), ("trm_short", SHORT_HORIZON * model.action_block)):
         head = DistanceHead(latent).to(model.device)
         jobs[name] = _Job(head, TRMObjective(head, table, imagined, gap, name == "trm_shuffled"), few, 1e-3)
-    if table.states is not None:
+    if acted.states is not None:
         head = DistanceHead(latent).to(model.device)
-        jobs["task"] = _Job(head, TaskObjective(head, table, imagined), max(few, steps / 10), 2e-3)
-    if model.config.sensors:
-        decoder = DecoderObjective(model, table, model.config.sensors)
+        jobs["task"] = _Job(head, TaskObjective(head, acted, imagined_acted), max(few, steps / 10), 2e-3)
+    if model.config.sensors and (sensed := table.with_sensors(model.config.sensors)):
+        decoder = DecoderObjective(model, sensed, model.config.sensors)
         jobs["decoder"] = _Job(decoder.head, decoder, 1.5 * few, 4e-3)
     return jobs
 
 
-def _matched(model: WorldModel, corpus: Corpus) -> Corpus:
-    """`corpus`, once it is known to hold what the model observes and the actions that it takes."""
-    for name, shape in model.config.modalities.items():
-        column = corpus.observations.get(name)
-        found: dict[str, Any] = {key: c.row_shape for key, c in corpus.observations.items()}
+def matched(model: WorldModel, data: Data) -> Corpus:
+    """The data, once it is known to hold what the model observes and the actions that it takes."""
+    corpus, config = Corpus.open(data), model.config
+    found = {name: column.row_shape for name, column in corpus.observations.items()}
+    for name, shape in config.modalities.items():
+        fits = corpus.kinds.get(name) == config.kind(name) and (name not in config.sensors or found[name] == shape)
         require(
-            column is not None and (is_image(column.row_shape) if is_image(shape) else column.row_shape == shape),
+            fits or (config.fills and name not in found),
             f"The model observes '{name}' {shape}, but the data holds {found}.",
         )
+    require(
+        corpus.has([OBSERVED + name for name in config.modalities], corpus.starts).any(1).all(),
+        f"Some episodes have none of {list(config.modalities)}, which the model observes.",
+    )
+    require(corpus.is_active.any(), "The data has no actions. Add episodes that have them.")
+    corpus = replace(corpus, observations={n: c for n, c in corpus.observations.items() if n in config.modalities})
     require(
         corpus.action_space.width == model.config.action_width,
         f"The model takes actions of width {model.config.action_width} in chunks of {model.action_block}, "

@@ -30,10 +30,12 @@ def recalibrate(model: WorldModel, batches: Iterable[Sequence[Tensor]]) -> None:
         norm.reset_running_stats()
         norm.momentum, norm.calibrating = None, True
         norm.train()
-    for actions, *frames in batches:
+    for actions, has, *frames in batches:
+        chunks = model.codec.to_chunks(actions)[:, :history].masked_fill(~has[:, :1, None], torch.nan)
         with autocast(model.device):
-            latents = model.encoder(*(x[:, :history].flatten(0, 1) for x in frames))
-            model.predictor(latents.unflatten(0, (-1, history)), model.codec.to_chunks(actions)[:, :history])
+            present = has[:, 1:].repeat_interleave(history, 0)
+            latents = model.encoder(*(x[:, :history].flatten(0, 1) for x in frames), present=present)
+            model.predictor(latents.unflatten(0, (-1, history)), chunks)
     for norm in norms:
         norm.momentum, norm.calibrating = nn.BatchNorm1d(1).momentum, False
     model.eval()
@@ -49,9 +51,9 @@ def spot_check(model: WorldModel, held: Corpus, count: int) -> dict[str, Any]:
     """Errors on the same `count` held-out windows each time, from a prepared corpus."""
     windows = Windows(held, _evaluation_frames(model, held.lengths), model.action_block)
     frames, actions = windows.sample(count, np.random.default_rng(0))
-    latents = encode_rows(model, held, frames.ravel(), is_prepared=True).unflatten(0, frames.shape)
+    latents = encode_rows(model, held, frames.ravel(), is_prepared=True)[0].unflatten(0, frames.shape)
     chunks = model.codec.to_chunks(gather(held.actions, actions, model.device).to(model.device))
-    return prediction_errors(model.predictor, latents, chunks)
+    return prediction_errors(model.predictor, latents, chunks if held.is_active.all() else chunks * torch.nan)
 
 
 def final_check(model: WorldModel, train: LatentTable, held: LatentTable) -> dict[str, Any]:

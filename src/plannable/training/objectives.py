@@ -2,13 +2,15 @@
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Shaped, UInt8
+from jaxtyping import Bool, Float, Shaped, UInt8
 from torch import Tensor, nn
 
-from plannable.model.encoders import ConvBranch
+from plannable.model.branches import ConvBranch, SensorBranch
+from plannable.model.encoders import some_of
 from plannable.model.errors import straightness
 from plannable.model.layers import mlp
 from plannable.model.world_model import WorldModel
+from plannable.runtime.ranks import global_mean
 from plannable.training.config import Recipe, TrainConfig
 from plannable.training.loop import Losses, Objective
 from plannable.training.regularisers import random_directions, sigreg, variance_covariance
@@ -22,9 +24,20 @@ class Sketch(nn.Module):
         self.foreground = branch.foreground
         self.draw = mlp(latent, 256, 256, 3 * (branch.size // 2) ** 2)
 
-    def forward(self, latents: Float[Tensor, "n latent"], images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, ""]:
+    def forward(self, latents: Float[Tensor, "n latent"], images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n"]:
         target = F.avg_pool2d(self.foreground(images).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
-        return F.mse_loss(self.draw(latents), target.flatten(1))
+        return F.mse_loss(self.draw(latents), target.flatten(1), reduction="none").mean(1)
+
+
+class Reread(nn.Module):
+    """The error of reading the sensors off a latent, linearly, so that probes and distances see them too."""
+
+    def __init__(self, latent: int, branch: SensorBranch) -> None:
+        super().__init__()
+        self.standardise, self.read = branch.standardise, nn.Linear(latent, len(branch.standardise.mean))
+
+    def forward(self, latents: Float[Tensor, "n latent"], readings: Float[Tensor, "n sensors"]) -> Float[Tensor, "n"]:
+        return F.mse_loss(self.read(latents), self.standardise(readings), reduction="none").mean(1)
 
 
 class JointObjective(Objective):
@@ -38,28 +51,35 @@ class JointObjective(Objective):
             "sigreg": recipe.sigreg,
             "reconstruct": recipe.reconstruct,
             "inverse": recipe.inverse,
+            "fill": 0.1,  # it trains the filler alone, and should not crowd the clipped gradient
         }
         if recipe.inverse:
             self.inverse = mlp(2 * model.config.latent, 128, model.config.chunk)
-        self.sketches = nn.ModuleDict(
-            {
-                str(index): Sketch(model.config.latent, branch)
-                for index, branch in enumerate(model.encoder.branches)
-                if recipe.reconstruct and isinstance(branch, ConvBranch)
-            }
-        )
+        self.sketches = nn.ModuleDict()
+        for index, branch in enumerate(model.encoder.branches if recipe.reconstruct else ()):
+            if isinstance(branch, ConvBranch):
+                self.sketches[str(index)] = Sketch(model.config.latent, branch)
+            elif type(branch) is SensorBranch and model.config.fills:  # alone, sensors have no rival for the latent
+                self.sketches[str(index)] = Reread(model.config.latent, branch)
 
     def regularise(
         self, latents: Float[Tensor, "n frames latent"], chunks: Float[Tensor, "n frames-1 chunk"]
     ) -> Losses:
         raise NotImplementedError
 
-    def forward(self, actions: Float[Tensor, "n steps action"], *prepared: Shaped[Tensor, "n frames ..."]) -> Losses:
-        predictor, chunks = self.model.predictor, self.model.codec.to_chunks(actions)
+    def forward(
+        self,
+        actions: Float[Tensor, "n steps action"],
+        has: Bool[Tensor, "n 1+modalities"],
+        *prepared: Shaped[Tensor, "n frames ..."],
+    ) -> Losses:
+        encoder, predictor, logged = self.model.encoder, self.model.predictor, self.model.codec.to_chunks(actions)
+        chunks = logged.masked_fill(~has[:, :1, None], torch.nan)
         inputs = [x.flatten(0, 1) for x in prepared]
         if self.recipe.shift:
             inputs = [random_shift(x, self.recipe.shift) if x.dtype == torch.uint8 else x for x in inputs]
-        latents = self.model.encoder(*inputs).unflatten(0, prepared[0].shape[:2])
+        features, frames = encoder.features(*inputs), prepared[0].shape[1]
+        latents = encoder.fuse(features, has[:, 1:].repeat_interleave(frames, 0)).unflatten(0, (-1, frames))
         targets = latents.detach() if self.config.stop_gradient else latents
 
         def windows(x: Tensor) -> Tensor:
@@ -71,12 +91,18 @@ class JointObjective(Objective):
             rolled = predictor.rollout(latents[:, :1], chunks[:, :depth])
             losses["rollout"] = F.mse_loss(rolled, targets[:, 1 : depth + 1])
         if self.sketches:
-            errors = [sketch(latents[:, 0], prepared[int(index)][:, 0]) for index, sketch in self.sketches.items()]
+            errors = [
+                _mean_where(sketch(latents[:, 0], prepared[int(index)][:, 0]), has[:, 1 + int(index)])
+                for index, sketch in self.sketches.items()
+            ]
             losses["reconstruct"] = torch.stack(errors).mean()
         if self.recipe.inverse:
-            losses["inverse"] = F.mse_loss(
-                self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1)).float(), chunks
-            )
+            guesses = self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1)).float()
+            losses["inverse"] = _mean_where((guesses - logged).square().mean((1, 2)), has[:, 0])
+        if encoder.filler is not None:
+            known, present = features[::frames].detach().float(), has[:, 1:]
+            misses = (encoder.fill(known, some_of(present)) - known).square() / (known.var(0) + 1e-3)
+            losses["fill"] = _mean_where(misses, present[:, encoder.owners])
         if self.config.straighten:
             losses["straighten"] = 1 - straightness(latents)
         return losses | self.regularise(latents, chunks)
@@ -113,6 +139,10 @@ class PLDMObjective(JointObjective):
 
 
 OBJECTIVES = {"lewm": LeWMObjective, "pldm": PLDMObjective}
+
+
+def _mean_where(values: Tensor, counted: Tensor) -> Float[Tensor, ""]:
+    return (values * counted).mean() / global_mean(counted.float().mean()).clamp_min(1e-6)
 
 
 def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int) -> UInt8[Tensor, "n h w 3"]:

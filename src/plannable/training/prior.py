@@ -22,6 +22,6 @@ class PriorObjective(HeadObjective):
         room = (table.last[rows] - rows).clamp_max(LONGEST_GAP) - table.block + 1
         gaps = table.block + (room * torch.rand_like(room, dtype=torch.float32) ** 1.5).long().minimum(room - 1)
         misfit = self.prior.negative_log_likelihood(
-            self.sources(rows), table.latents[rows + gaps], gaps.float(), table.chunks(rows)
+            self.sources(rows), table.goals[rows + gaps], gaps.float(), table.chunks(rows)
         )
         return {"likelihood": misfit.mean()}

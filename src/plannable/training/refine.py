@@ -1,5 +1,6 @@
 """Rollout training of the predictor alone, on frozen latents: no pixels, so steps are cheap."""
 
+import torch
 import torch.nn.functional as F
 
 from plannable.model.predictor import Predictor
@@ -15,9 +16,13 @@ class RolloutObjective(Objective):
         self.predictor, self.table, self.batch = predictor, table, batch
         self.chunks = table.most_chunks(max(CHUNKS, predictor.config.history + 2))
         self.starts = table.starts(self.chunks)
+        acted = self.starts[~table.is_passive[self.starts]]
+        self.acted = acted if len(acted) else self.starts
 
     def forward(self) -> Losses:
-        rows = self.table.window(draw(self.starts, self.batch), self.chunks + 1)
+        anywhere = self.batch // 8  # enough to keep up the null action
+        starts = torch.cat([draw(self.starts, anywhere), draw(self.acted, self.batch - anywhere)])
+        rows = self.table.window(starts, self.chunks + 1)
         latents, chunks = self.table.latents[rows], self.table.chunks(rows[:, :-1])
         losses = {"rollout": F.mse_loss(self.predictor.rollout(latents[:, :1], chunks), latents[:, 1:])}
         known = self.predictor.config.history

@@ -3,6 +3,8 @@
 The model is both the planner and the judge, so a trial is weak evidence. The first candidate that
 reaches nearly every goal is taken. Failing that, the search that keeps closest to the data stands,
 unless another is clearly better on the same goals.
+
+A system with momentum skips the trial: the learned costs and the prior see one frame, and so no velocity.
 """
 
 import time
@@ -12,6 +14,7 @@ import torch
 from jaxtyping import Bool
 from scipy.stats import binomtest
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from plannable.model.config import MAX_CHUNKS
 from plannable.model.memory import assign
@@ -29,6 +32,8 @@ GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
 
 @torch.no_grad()
 def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progress: Progress) -> dict[str, Any]:
+    if _has_momentum(model, held):
+        return {"planner": "lookahead", "cost": "closest", "imagined_success": {}}
     deadline, (state, goals, chunks) = time.monotonic() + seconds, _tasks(model, held)
     trials, chosen = {}, FALLBACK
     for index, (planner, cost) in enumerate(CANDIDATES):
@@ -46,6 +51,17 @@ def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progre
     progress("choose planner", 1.0, " with ".join(chosen))
     rates = {" with ".join(candidate): reached.float().mean().item() for candidate, reached in trials.items()}
     return {"planner": chosen[0], "cost": chosen[1], "imagined_success": rates}
+
+
+def _has_momentum(model: WorldModel, held: LatentTable) -> bool:
+    """Whether the frames before the present one at least halve the error of a rollout."""
+    known = model.config.predictor.history
+    if known == 1 or held.most_chunks(known + 2) < known + 2:
+        return False
+    rows = held.windows(known + 3, 256)
+    chunks, future = held.chunks(rows[:, known - 1 : -1]), held.latents[rows[:, known:]]
+    full, single = (mse_loss(model.predict(held.state(rows[:, first:known]), chunks), future) for first in (0, known - 1))
+    return bool(full < single / 2)
 
 
 def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]:

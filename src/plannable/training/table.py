@@ -1,15 +1,18 @@
 """A frozen encoder's latents for many episodes, held on the device, where small heads train on them."""
 
+import functools
 import math
 import time
 from collections.abc import Iterable
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from plannable.data.corpus import Corpus
+from plannable.data.store import OBSERVED, STATE
+from plannable.model.encoders import some_of
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import autocast
@@ -22,16 +25,19 @@ ENCODED_BYTES = 6 << 20  # of input per call of the encoder
 @torch.no_grad()
 def encode_rows(
     model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"], is_prepared: bool
-) -> Float[Tensor, "n latent"]:
-    latents = []
+) -> Float[Tensor, "views n latent"]:
+    """The latents. A model that fills in modalities gives a second view, as goals: half leave some out."""
+    latents, encoder = [], model.encoder
     for block in np.array_split(rows, math.ceil(len(rows) / _rows_per_call(model, corpus))):
-        inputs = []
+        flat = {name: torch.from_numpy(column.take(block)) for name, column in corpus.observations.items()}
+        views = [torch.from_numpy(corpus.has([OBSERVED + name for name in encoder.named], block)).to(model.device)]
+        if model.config.fills:
+            views.append(views[0].where(torch.rand(len(block), 1, device=model.device) < 0.5, some_of(views[0])))
         with autocast(model.device, None if model.config.encoder != "conv" else torch.float32):
-            for name, branch in model.encoder.named.items():
-                values = torch.from_numpy(corpus.observations[name].take(block))
-                inputs.append((values if is_prepared else branch.prepare(values)).to(model.device))
-            latents.append(model.encoder(*inputs))
-    return torch.cat(latents)
+            inputs = [x.to(model.device) for x in flat.values()] if is_prepared else model.prepare(flat)
+            features = encoder.features(*inputs)
+            latents.append(torch.stack([encoder.fuse(features, present) for present in views]))
+    return torch.cat(latents, 1)
 
 
 def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
@@ -42,17 +48,41 @@ def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
 class LatentTable:
     """Rows are the frames of `corpus`, packed in the order of its episodes."""
 
-    def __init__(self, model: WorldModel, corpus: Corpus, latents: Float[Tensor, "rows latent"]) -> None:
+    def __init__(self, model: WorldModel, corpus: Corpus, views: Float[Tensor, "views rows latent"]) -> None:
         def on_device(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(model.device)
 
-        self.corpus, self.latents, self.block, self.codec = corpus, latents, model.action_block, model.codec
+        self.corpus, self.block, self.codec, self._model, self._views = (
+            corpus,
+            model.action_block,
+            model.codec,
+            model,
+            views,
+        )
+        self.latents, self.goals = views[0], views[-1]
         self.history = model.config.predictor.history
         rows, ends = corpus.rows(), corpus.lengths.cumsum()
         self.actions = on_device(corpus.actions.take(rows))
-        self.states = on_device(corpus.state.take(rows)) if corpus.state is not None else None
+        self.is_passive = on_device(np.repeat(~corpus.is_active, corpus.lengths))
+        logs_state = corpus.state is not None and corpus.has([STATE], corpus.starts).all()
+        self.states = on_device(corpus.state.take(rows)) if logs_state and corpus.state else None
         self.first = on_device(np.repeat(ends - corpus.lengths, corpus.lengths))  # row of each row's episode
         self.last = on_device(np.repeat(ends - 1, corpus.lengths))
+
+    def where(self, episodes: Bool[np.ndarray, "episodes"]) -> "LatentTable":
+        if episodes.all():
+            return self
+        rows = torch.from_numpy(np.repeat(episodes, self.corpus.lengths))
+        return LatentTable(self._model, self.corpus.where(episodes), self._views[:, rows])
+
+    @functools.cached_property
+    def acted(self) -> "LatentTable":
+        """The episodes that have actions, or all if none has."""
+        return self.where(self.corpus.is_active) if self.corpus.is_active.any() else self
+
+    def with_sensors(self, names: Iterable[str]) -> "LatentTable | None":
+        holders = np.asarray(self.corpus.has([OBSERVED + name for name in names], self.corpus.starts).all(1))
+        return self.where(holders) if holders.any() else None
 
     @classmethod
     def encode(
@@ -64,18 +94,20 @@ class LatentTable:
         progress: Progress = silent,
     ) -> "LatentTable":
         """Encode whole episodes in a random order, until they or the `seconds` run out."""
-        order = np.random.default_rng(0).permutation(len(corpus))
+        order = corpus.shuffled()
         order = order[np.argsort(corpus.lengths[order] <= model.action_block, kind="stable")]  # short ones last
         groups = min(len(order), math.ceil(corpus.lengths.sum() / _rows_per_call(model, corpus)))
-        deadline, latents, count = time.monotonic() + seconds, [], 0
+        deadline, count, filled = time.monotonic() + seconds, 0, 0
+        views = torch.empty(1 + model.config.fills, int(corpus.lengths.sum()), model.config.latent, device=model.device)
         for group in np.array_split(order, groups):
-            latents.append(encode_rows(model, corpus, corpus.select(group).rows(), is_prepared))
+            rows = corpus.select(group).rows()
+            views[:, filled : (filled := filled + len(rows))] = encode_rows(model, corpus, rows, is_prepared)
             count += len(group)
             progress("encode frames", count / len(order), f"{count} episodes")
             if time.monotonic() > deadline:
                 progress("encode frames", 1.0, f"{count} of {len(order)} episodes, as time allows")
                 break
-        return cls(model, corpus.select(order[:count]), torch.cat(latents))
+        return cls(model, corpus.select(order[:count]), views[:, :filled])
 
     def __len__(self) -> int:
         return len(self.latents)
@@ -100,9 +132,9 @@ class LatentTable:
         return self.window(starts[order.to(starts.device)], frames)
 
     def chunks(self, rows: Int[Tensor, "*n"]) -> Float[Tensor, "*n chunk"]:
-        """The normalised chunk of actions that leaves each row."""
+        """The normalised chunk of actions that leaves each row, which in a passive episode is NaN."""
         steps = rows[..., None] + torch.arange(self.block, device=rows.device)
-        return self.codec.to_chunks(self.actions[steps])[..., 0, :]
+        return self.codec.to_chunks(self.actions[steps])[..., 0, :].masked_fill(self.is_passive[rows, None], torch.nan)
 
     def readings(self, names: Iterable[str]) -> Float[Tensor, "rows sensors"]:
         columns = [self.corpus.observations[name].take(self.corpus.rows()) for name in names]

@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from plannable.data.corpus import Corpus, Data, Windows
-from plannable.data.episode import is_image
-from plannable.data.store import fingerprint
+from plannable.data.corpus import Corpus, Data
+from plannable.data.modalities import is_image
+from plannable.data.store import OBSERVED, fingerprint
 from plannable.model import checkpoint
 from plannable.model.actions import ActionCodec
+from plannable.model.branches import DinoBranch, ViTBranch
 from plannable.model.config import ModelConfig
-from plannable.model.encoders import DinoBranch
+from plannable.model.language import embed_sentences
 from plannable.model.pretrained import load_dino
 from plannable.model.world_model import WorldModel
 from plannable.runtime import ranks
@@ -93,18 +94,25 @@ def build_model(corpus: Corpus, config: TrainConfig, recipe: Recipe) -> WorldMod
 
     torch.manual_seed(config.seed)
     modalities = {name: shape(column.row_shape) for name, column in corpus.observations.items()}
+    audio, text = (tuple(name for name, kind in corpus.kinds.items() if kind == k) for k in ("audio", "text"))
+    inputs = sum(map(math.prod, modalities.values()))
     architecture = ModelConfig(
         modalities,
         corpus.action_space.width,
         config.action_block,
-        config.latent
-        or min(recipe.latent, max(4, sum(map(math.prod, modalities.values())))),  # no wider than its input
+        config.latent or min(recipe.latent, max(4, inputs)),  # no wider than its input
         recipe.encoder,
         channels=recipe.channels,
         projector=recipe.projector,
         vit=recipe.vit,
-        predictor=recipe.predictor,
+        predictor=replace(recipe.predictor, null_action=not corpus.is_active.all()),
+        audio=audio,
+        text=text,
+        fills=len(modalities) > 1,
     )
+    if text:
+        width = embed_sentences(config.sentence_encoder, [""]).shape[1]
+        architecture = replace(architecture, sentence_encoder=config.sentence_encoder, sentence_width=width)
     model = WorldModel(architecture, ActionCodec.from_corpus(corpus, config.action_block))
     for branch in model.encoder.branches:
         if isinstance(branch, DinoBranch):
@@ -119,7 +127,7 @@ class Job:
         self, corpus: Corpus, config: TrainConfig, device: torch.device, workspace: Workspace, progress: Progress
     ) -> None:
         self.config, self.workspace, self.progress = config, workspace, progress
-        recipe = config.recipe()
+        recipe = config.recipe(max(origin.get("history", 1) for origin in corpus.origins))
         if recipe.encoder == "vit" and device.type != "cuda" and config.batch is None:
             recipe = replace(recipe, batch=16)  # the paper's 128 takes more memory than a laptop has
         require(
@@ -129,16 +137,19 @@ class Job:
         frames = max(recipe.frames, recipe.predictor.history + 1, recipe.rollout + 1)
         train, held = corpus.split(config.held_out, (frames - 1) * config.action_block)
         if recipe.shift is None:
-            recipe = replace(recipe, shift=2 if train.lengths.sum() < SMALL_DATASET else 0)
+            recipe = replace(recipe, shift=2 if train.acted().lengths.sum() < SMALL_DATASET else 0)
         self.recipe, self.model = recipe, build_model(train, config, recipe).to(device)
         with workspace.one_rank_at_a_time():
             columns = prepared(self.model, corpus, workspace.folder, progress).observations
         self.train, self.held = replace(train, observations=columns), replace(held, observations=columns)
-        sample = np.random.default_rng(0).choice(train.at_most(1_000_000).rows(), 2048)
         for name, branch in self.model.encoder.named.items():
-            branch.adapt(gather(columns[name], sample if recipe.encoder != "vit" else sample[:1], device).to(device))
-        windows = Windows(self.train, frames, config.action_block)
-        self.batches = WindowBatches(self.train, windows, recipe.batch, config.seed, device)
+            holders = train.where(train.has([OBSERVED + name], train.starts)[:, 0])
+            require(len(holders), f"Only held-out episodes have '{name}'. Bring more episodes that have it.")
+            sample = np.random.default_rng(0).choice(holders.at_most(1_000_000).rows(), 2048)
+            branch.adapt(
+                gather(columns[name], sample[: 1 if isinstance(branch, ViTBranch) else None], device).to(device)
+            )
+        self.batches = WindowBatches(self.train, frames, config.action_block, recipe.batch, config.seed, device)
         objective = OBJECTIVES[recipe.objective](self.model, config, recipe).to(device)
         self.trainer = Trainer(objective, recipe.learning_rate, recipe.weight_decay, config.seed)
 
@@ -165,6 +176,7 @@ class Job:
                 saved = time.monotonic()
             self.progress("train", status.done, f"{status}, held-out error {curve[-1]['error']:.2f}")
         self.model.record = {"steps": trainer.step, "curve": curve, "train_keys": list(self.train.keys)}
+        self.model.record["environments"] = {o["env"]: o["options"] for o in self.train.origins if "options" in o}
         return clock
 
     def finish(self, clock: Clock) -> None:
@@ -182,8 +194,9 @@ class Job:
             )
             budget = Budget(math.ceil(self.recipe.refine * steps), clock.share(0.25))
             trainer.finish(budget, "refine predictor", self.progress)
-        config = replace(config, steps=min(default_steps(train), 4 * steps))
-        fit_parts(model, train, held, config, clock, self.progress)
+        fit_parts(model, train, held, replace(config, steps=min(default_steps(train), 4 * steps)), clock, self.progress)
+        if not self.train.is_active.any():
+            model.action_codec = None
 
     def _measure(self, losses: dict[str, float]) -> dict[str, Any]:
         recalibrate(self.model, map(self.batches, range(2)))

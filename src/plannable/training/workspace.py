@@ -25,7 +25,11 @@ class Workspace:
 
     def is_finished(self) -> bool:
         manifest = self.out / checkpoint.MANIFEST
-        return manifest.is_file() and read_json(manifest).get("record", {}).get("run") == self.run
+        before = read_json(manifest).get("record", {}).get("run") if manifest.is_file() else None
+        return before is not None and before["data"] == self.run["data"] and not self._changed(before)
+
+    def _changed(self, before: dict[str, Any]) -> list[str]:
+        return [name for name, value in self.run["config"].items() if before["config"].get(name, value) != value]
 
     @contextmanager
     def opened(self, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -61,7 +65,7 @@ class Workspace:
         if (self.folder / CHECKPOINT).exists():
             if resume:
                 before = read_json(self.folder / RUN)
-                changed = [k for k, v in self.run["config"].items() if before["config"].get(k) != v]
+                changed = self._changed(before)
                 was = ", ".join(f"--{k.replace('_', '-')} was {before['config'].get(k)}" for k in changed)
                 require(before["data"] == self.run["data"], f"The run in {self.folder} used other data.")
                 require(not changed, f"To resume {self.folder}, repeat its settings: {was}.")

@@ -1,12 +1,21 @@
-"""What a reader offers, and how its columns become observations, actions and a logged state."""
+"""What a reader offers, and how it reports a file that it cannot read."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from plannable.data.episode import is_image
-from plannable.runtime.errors import require
+from plannable.data.column import BLOCK_BYTES
+from plannable.data.episode import ActionSpace
+from plannable.runtime.errors import PlannableError, require
+
+TEXT = (0,)  # stands for the shape of a row of text
+LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -15,38 +24,61 @@ class Source:
 
     format: str
     shapes: Mapping[str, tuple[int, ...]]  # of one row, by column
-    lengths: Sequence[int]  # frames, by episode
-    read: Callable[[int, str], np.ndarray]  # one column of one episode, with images as stored
+    lengths: Sequence[int | None]  # frames, by episode, where they are known beforehand
+    read: Callable[[int, str], Iterable[np.ndarray] | None]  # blocks of one episode's column, unless it has none
+    place: Callable[[int], object]  # the file that holds an episode
+    sensors: Sequence[str] = ()  # what is observed beside the cameras by default
+    states: Sequence[str] = ("state", "states")  # names that a true state may have, the likeliest first
+    action_space: ActionSpace | None = None  # where the format declares one
+    senses_state: bool = False  # whether a state among the `sensors` is the robot's own reading
+    notes: Mapping[str, Any] = field(default_factory=dict)  # kept with the dataset
 
 
 @dataclass(frozen=True)
-class ColumnChoice:
-    """Which columns to use. Whatever is left unset is chosen from the names and shapes."""
-
-    observe: tuple[str, ...] = ()
-    """Columns that the model observes. By default every camera, or with no camera every vector."""
-    action: str | None = None
-    """The column of actions."""
-    state: str | None = None
-    """A column of true state, kept for probes only."""
-    relative_to: str | None = None
-    """Store actions minus the leading values of this column, for actions that are absolute targets."""
-
-    def resolve(self, source: Source) -> "ColumnChoice":
-        shapes = source.shapes
-        for name in (*self.observe, self.action, self.state, self.relative_to):
-            require(name is None or name in shapes, f"There is no column '{name}'. Choose from {list(shapes)}.")
-        action = self.action or _named(shapes, "action", "actions")
-        cameras = tuple(name for name, shape in shapes.items() if is_image(shape))
-        observe = self.observe or cameras or tuple(name for name in shapes if name != action)
-        require(observe, f"Nothing to observe among the columns {list(shapes)}.")
-        if self.relative_to:
-            require(
-                action and np.prod(shapes[self.relative_to]) >= np.prod(shapes[action]),
-                f"--relative-to needs an action column that is no wider than '{self.relative_to}'.",
-            )
-        return ColumnChoice(observe, action, self.state or _named(shapes, "state", "states"), self.relative_to)
+class Request:
+    path: Path
+    scratch: Path  # a folder that lasts until the source has been read
+    episode_column: str | None = None
 
 
-def _named(shapes: Mapping[str, object], *names: str) -> str | None:
-    return next((name for name in shapes if name.lower() in names), None)
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file, whichever way its library fails on it."""
+    require(path.exists(), f"{path} is missing. Download or copy it again.")
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(len(LFS_POINTER))
+        require(head, f"{path} is empty. Download or copy it again.")
+        require(head != LFS_POINTER, f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    try:
+        yield
+    except (PlannableError, MemoryError):
+        raise
+    except Exception as error:  # each format's library has exceptions of its own
+        raise PlannableError(f"{path} is truncated or damaged ({type(error).__name__}: {error!s:.200}).") from None
+
+
+def inside(folder: Path, relative: str) -> Path:
+    """A path that a dataset's metadata names. In the hub's cache, files link to the repository's blobs."""
+    path, root = folder / relative, folder.resolve()
+    allowed = root.parents[1] if root.parent.name == "snapshots" else root
+    require(
+        Path(os.path.normpath(root / relative)).is_relative_to(root) and path.resolve().is_relative_to(allowed),
+        f"The metadata of {folder} names the path '{relative}', which leads outside that folder.",
+    )
+    return path
+
+
+def array_blocks(array: Any, start: int, stop: int, path: Path) -> Iterator[np.ndarray]:
+    """Rows of an HDF5 or Zarr array."""
+    rows = max(1, BLOCK_BYTES // max(1, array.dtype.itemsize * int(np.prod(array.shape[1:]))))
+    with reading(path):
+        for first in range(start, stop, rows):
+            yield array[first : min(first + rows, stop)]
+
+
+def files_within(path: Path, suffixes: Sequence[str]) -> list[Path]:
+    """The file itself or those under the folder, but no hidden ones. "take2" comes before "take10"."""
+    found = [path] if path.is_file() else [file for file in path.rglob("[!.]*") if file.is_file()]
+    wanted = [file for file in found if file.suffix.lower() in suffixes]
+    return sorted(wanted, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))

@@ -1,0 +1,70 @@
+"""Write a dataset as stable-worldmodel's HDF5."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plannable.data.column import Column
+from plannable.data.episode import PIXELS
+from plannable.data.modalities import kind_of, rows_to_text
+from plannable.data.readers.hdf5 import LENGTHS, NOTES, OFFSETS
+from plannable.data.store import ACTIONS, OBSERVED, STATE, Dataset
+from plannable.runtime.errors import require
+from plannable.runtime.files import StrPath, check_no_file, exclusive, staged_file
+from plannable.runtime.progress import Progress, silent
+
+
+def export_dataset(
+    data: Dataset | StrPath, out: StrPath, *, overwrite: bool = False, progress: Progress = silent
+) -> dict[str, Any]:
+    """Each episode's last action is NaN, as is every number that an episode lacks."""
+    import h5py
+
+    dataset, out = data if isinstance(data, Dataset) else Dataset(data), Path(out)
+    require(out.suffix in (".h5", ".hdf5"), f"--out must end in .h5 or .hdf5, but is {out}.")
+    names = {column: _name(column, dataset.columns[column]) for column in dataset.columns}
+    require(len(set(names.values())) == len(names), f"Two columns would get one name in HDF5: {names}.")
+    ends = dataset.lengths.cumsum()
+    notes = {
+        "observed": [names[OBSERVED + name] for name in dataset.observations],
+        "missing": {name: np.flatnonzero(~dataset.holds(column)).tolist() for column, name in names.items()},
+        "action_space": dataset.action_space and asdict(dataset.action_space),
+    }
+    with exclusive(out):
+        check_no_file(out, overwrite)
+        with staged_file(out) as staging, h5py.File(staging, "w", libver="latest") as file:
+            file[LENGTHS], file[OFFSETS] = dataset.lengths.astype(np.int32), ends - dataset.lengths
+            file.attrs[NOTES] = json.dumps(notes)
+            for done, (column, name) in enumerate(names.items(), 1):
+                absent = np.repeat(~dataset.holds(column), dataset.lengths)
+                absent[ends - 1] |= column == ACTIONS
+                _copy(dataset.columns[column], absent, file, name)
+                progress("export", done / len(names), name)
+    return {"path": str(out), "episodes": len(dataset), "frames": int(ends[-1]), "columns": list(names.values())}
+
+
+def _name(column: str, values: Column) -> str:
+    if column in (ACTIONS, STATE):
+        return "action" if column == ACTIONS else STATE
+    name = column.removeprefix(OBSERVED).replace("/", "_")
+    if kind_of(name, values.row_shape, values.dtype) == "image" and not name.startswith(PIXELS):
+        return f"{PIXELS}_{name}"
+    return f"observed_{name}" if name in ("action", ACTIONS, STATE, LENGTHS, OFFSETS, ".", "") else name
+
+
+def _copy(column: Column, absent: np.ndarray, file: Any, name: str) -> None:
+    import h5py
+
+    is_text, row = kind_of(name, column.row_shape, column.dtype) == "text", 0
+    shape, dtype = ((), h5py.string_dtype()) if is_text else (column.row_shape, column.dtype)
+    array = file.create_dataset(name, (len(column), *shape), dtype)
+    for block in column.blocks():
+        rows = slice(row, row := row + len(block))
+        if is_text:
+            block = rows_to_text(block).astype(object)
+        elif block.dtype.kind == "f":
+            block = np.where(absent[rows, None], np.float32(np.nan), block)
+        array[rows] = block

@@ -1,0 +1,139 @@
+"""Frames and sound from a video file, a block at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from plannable.data.images import fitted_size
+from plannable.data.modalities import AUDIO_RATE
+from plannable.data.readers.source import reading
+from plannable.runtime.errors import require
+
+FRAMES_PER_BLOCK = 32
+HEARD = AUDIO_RATE // 5  # samples before each frame that go with it, whatever the frame rate
+NEAREST = 0.75  # of a frame's duration: how far a frame may lie from the time that is asked for
+SLACK_SECONDS = 0.5  # by which a stream may end before its container says
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """As an open file, and with no protocol allowed, so that a playlist cannot name other files or hosts."""
+    import av
+
+    with reading(path), path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+        require(container.streams.video, f"{path} is truncated, or holds no video.")
+        container.streams.video[0].thread_type = "AUTO"
+        yield container
+
+
+def frame_size(path: Path) -> tuple[int, int]:
+    """At which its frames are stored: upright, and at most 224 px."""
+    with opened(path) as container:
+        frame = next(container.decode(video=0))
+        return fitted_size(*(frame.height, frame.width)[:: -1 if _turns(frame) % 2 else 1])
+
+
+def all_frames(path: Path, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    with opened(path) as container:
+        yield from _blocks(_whole(container, path), size)
+
+
+def frames_at(
+    path: Path, times: Float[np.ndarray, "frames"], fps: float, size: tuple[int, int], whole: bool
+) -> Iterator[np.ndarray]:
+    """The frame that is nearest to each time. With `whole`, the file should hold no others."""
+    with opened(path) as container:
+        stream = container.streams.video[0]
+        require(
+            not whole or stream.frames <= len(times) + 1,
+            f"{path} has {stream.frames} frames, but its episode has {len(times)}.",
+        )
+        if times[0] > 1 / fps:
+            container.seek(int((times[0] - 1 / fps) / stream.time_base), stream=stream)
+        yield from _blocks(_nearest(container.decode(stream), times, fps, path), size)
+
+
+def sound(path: Path) -> Iterator[Float[np.ndarray, "frames heard"]]:
+    """For each frame, the mono samples that led up to it."""
+    import av
+
+    with opened(path) as container:
+        packets = container.demux(video=0)
+        times = sorted(float(p.pts * p.time_base) for p in packets if p.pts is not None and not p.is_discard)
+    with opened(path) as container:
+        stream, resampler = container.streams.audio[0], av.AudioResampler("flt", "mono", AUDIO_RATE)
+        began = float((stream.start_time or 0) * stream.time_base)
+        ends = np.rint((np.array(times) - began) * AUDIO_RATE).astype(int)
+        pieces = (
+            piece.to_ndarray()[0]
+            for frame in _then_none(container.decode(stream))
+            for piece in resampler.resample(frame)
+        )
+        first = min(int(ends[0]), 0) - HEARD  # the sample at which `held` starts
+        held = np.zeros(-first, np.float32)
+        for block in np.split(ends, range(FRAMES_PER_BLOCK, len(ends), FRAMES_PER_BLOCK)):
+            while first + len(held) < block[-1]:
+                held = np.concatenate([held, next(pieces, np.zeros(HEARD, np.float32))])
+            yield np.lib.stride_tricks.sliding_window_view(held, HEARD)[block - HEARD - first]
+            held, first = held[block[-1] - HEARD - first :], block[-1] - HEARD
+
+
+def _then_none(frames: Iterable[Any]) -> Iterator[Any]:
+    yield from frames
+    yield None  # which flushes a resampler
+
+
+def _whole(container: Any, path: Path) -> Iterator[Any]:
+    """Every frame. A decoder stops without a word where a file was cut, so compare with what its header promises."""
+    stream, packets, end = container.streams.video[0], 0, 0.0
+    for packet in container.demux():
+        if packet.pts is not None:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream is stream:
+            packets += packet.size > 0
+            require(not packet.is_corrupt, f"{path} is truncated or damaged at frame {packets}.")
+            yield from packet.decode()
+    promised = (container.duration or 0) / 1e6
+    require(
+        packets >= stream.frames or end >= promised - 1e-3 if stream.frames else end >= promised - SLACK_SECONDS,
+        f"{path} is truncated: it ends after {packets} frames and {end:.2f} of its {promised:.2f} s.",
+    )
+
+
+def _nearest(frames: Iterator[Any], times: np.ndarray, fps: float, path: Path) -> Iterator[Any]:
+    current: Any
+    current, following = next(frames, None), next(frames, None)
+    for step, time in enumerate(times.tolist()):
+        while following is not None and abs(following.time - time) <= abs(current.time - time):
+            current, following = following, next(frames, None)
+        require(
+            current is not None and abs(current.time - time) <= NEAREST / fps,
+            f"{path} is truncated or has gaps: it has no frame at {time:.3f} s, for step {step} of {len(times)}.",
+        )
+        yield current
+
+
+def _turns(frame: Any) -> int:
+    return round(frame.rotation / 90)
+
+
+def _blocks(frames: Iterator[Any], size: tuple[int, int]) -> Iterator[np.ndarray]:
+    from av.video.reformatter import VideoReformatter
+
+    reformatter, block, count, turns = VideoReformatter(), np.empty((FRAMES_PER_BLOCK, *size, 3), np.uint8), 0, None
+    for frame in frames:
+        turns = _turns(frame) if turns is None else turns
+        height, width = size[:: -1 if turns % 2 else 1]
+        method = "BILINEAR" if (frame.height, frame.width) == (height, width) else "AREA"
+        pixels = reformatter.reformat(frame, width, height, "rgb24", interpolation=method, threads=1).to_ndarray()
+        block[count] = np.rot90(pixels, turns) if turns else pixels
+        count += 1
+        if count == FRAMES_PER_BLOCK:
+            yield block
+            block, count = np.empty_like(block), 0
+    if count:
+        yield block[:count]

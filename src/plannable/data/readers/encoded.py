@@ -1,0 +1,65 @@
+"""Columns as Arrow holds them, and frames as JPEG or PNG files hold them."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from plannable.data.readers.source import TEXT
+from plannable.runtime.errors import require
+
+FRAMES_PER_BLOCK = 32
+
+
+def image_blocks(files: Iterable[Any]) -> Iterator[np.ndarray]:
+    block = []
+    for file in files:
+        block.append(np.asarray(Image.open(io.BytesIO(file), formats=("JPEG", "PNG", "WEBP")).convert("RGB")))
+        if len(block) == FRAMES_PER_BLOCK:
+            yield np.stack(block)
+            block = []
+    if block:
+        yield np.stack(block)
+
+
+def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
+    """Numbers, nested lists of numbers, text, or encoded images. A null number becomes NaN."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if pa.types.is_struct(array.type):
+        array = array.field("bytes")
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    shape = [len(array)]
+    while pa.types.is_nested(array.type):
+        lengths = pc.list_value_length(array).drop_null().unique().to_pylist()
+        require(len(lengths) == 1, f"the rows of '{name}' have different lengths: {sorted(lengths)[:5]}.")
+        shape.append(lengths[0])
+        array = array.fill_null([None] * lengths[0]).flatten() if array.null_count else array.flatten()
+    if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
+        require(not array.null_count, f"'{name}' lacks the bytes of {array.null_count} images.")
+        yield from image_blocks(value.as_buffer() for value in array)
+    elif pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
+        yield np.array(array.fill_null("").to_pylist())
+    else:
+        numbers = array.cast(pa.float64()) if array.null_count or pa.types.is_decimal(array.type) else array
+        yield numbers.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def arrow_shapes(first_row: Any) -> dict[str, tuple[int, ...]]:
+    """Of the columns that could be used: dates, maps and the like are left out."""
+    import pyarrow as pa
+
+    shapes = {}
+    for name in first_row.column_names:
+        kind = first_row[name].type
+        if not (pa.types.is_temporal(kind) or pa.types.is_map(kind)) and (
+            not pa.types.is_struct(kind) or "bytes" in kind.names
+        ):
+            values = next(arrow_blocks(first_row[name], name))
+            shapes[name] = TEXT if values.dtype.kind == "U" else values.shape[1:]
+    return shapes

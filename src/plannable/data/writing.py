@@ -1,0 +1,181 @@
+"""Write a dataset, a block of rows at a time, so that no episode has to fit in memory."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plannable.data.episode import ActionSpace, Episode
+from plannable.data.modalities import is_image, is_text, text_to_rows
+from plannable.data.store import ACTIONS, MANIFEST, OBSERVED, STATE, VERSION, Dataset, column_file
+from plannable.runtime.errors import PlannableError, naming, require
+from plannable.runtime.files import StrPath, new_folder, write_json
+
+SHARD_BYTES = 1 << 30
+MAX_CHOICES = 1024
+
+Blocks = Iterable[np.ndarray]
+"""The rows of one column of one episode, in order."""
+
+
+def write_dataset(
+    episodes: Iterable[Episode],
+    out: StrPath,
+    *,
+    action_space: ActionSpace | None = None,
+    origin: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> Dataset:
+    """Stream episodes into a dataset. With no `action_space`, the bounds are those of the logged actions."""
+    with new_folder(Path(out), MANIFEST, overwrite) as folder:
+        writer = DatasetWriter(folder, action_space)
+        for index, episode in enumerate(episodes):
+            with naming(f"Episode {index}"):
+                observations = {
+                    name: [np.full(episode.frames, values) if isinstance(values, str) else values]
+                    for name, values in episode.observations.items()
+                }
+                writer.add(observations, episode.actions, episode.state)
+        writer.finish(origin or {})
+    return Dataset(out)
+
+
+class DatasetWriter:
+    """Fills an empty folder. An episode that is refused leaves no trace, so the next may follow."""
+
+    def __init__(self, folder: Path, action_space: ActionSpace | None, discrete: bool = False) -> None:
+        self._folder, self._space, self._discrete = folder, action_space, discrete
+        self._layout: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._shards: list[dict[str, list[Any]]] = []
+        self._columns_held: list[tuple[str, ...]] = []  # by episode
+        self._rows, self._low, self._high = 0, np.array(np.inf), np.array(-np.inf)
+
+    def add(self, observations: Mapping[str, Blocks], actions: np.ndarray | None, state: np.ndarray | None) -> None:
+        require(observations, "it has no observations.")
+        if not self._shards or self._rows * sum(map(self._row_bytes, self._layout)) >= SHARD_BYTES:
+            column_file(self._folder, len(self._shards), 0).parent.mkdir()
+            self._shards.append({"frames": [], "keys": []})
+            self._rows = 0
+        known = len(self._layout)
+        try:
+            frames, key = self._write_episode(observations, actions, state)
+        except PlannableError:
+            self._size_files(len(self._shards) - 1)
+            for position in range(known, len(self._layout)):
+                column_file(self._folder, len(self._shards) - 1, position).unlink()
+                self._layout.popitem()
+            raise
+        self._rows += frames
+        self._shards[-1]["frames"].append(frames)
+        self._shards[-1]["keys"].append(key)
+        extras = [name for name, values in ((ACTIONS, actions), (STATE, state)) if values is not None]
+        self._columns_held.append((*(OBSERVED + name for name in observations), *extras))
+
+    def finish(self, origin: Mapping[str, Any]) -> None:
+        require(self._columns_held, "There are no episodes to store.")
+        shards = [shard for shard in self._shards if shard["frames"]]
+        for index in range(len(shards)):
+            self._size_files(index)
+        space = self._space if ACTIONS in self._layout else None
+        if space is None and ACTIONS in self._layout:
+            bounds = ActionSpace(tuple(self._low.tolist()), tuple(self._high.tolist()))
+            space = ActionSpace.discrete(int(self._high[0]) + 1) if self._discrete else bounds
+        missing = {name: [i for i, held in enumerate(self._columns_held) if name not in held] for name in self._layout}
+        manifest = {
+            "version": VERSION,
+            "origin": dict(origin),
+            "action_space": asdict(space) if space else None,
+            "columns": self._layout,
+            "missing": {name: episodes for name, episodes in missing.items() if episodes},
+            "shards": shards,
+        }
+        write_json(self._folder / MANIFEST, manifest)
+
+    def _write_episode(
+        self, observations: Mapping[str, Blocks], actions: np.ndarray | None, state: np.ndarray | None
+    ) -> tuple[int, str]:
+        counts = {name: self._write(OBSERVED + name, blocks) for name, blocks in observations.items()}
+        frames = next(iter(counts.values()))
+        require(frames >= 2, f"it has {frames} frame(s), but a transition needs two.")
+        if state is not None:
+            counts[STATE] = self._write(STATE, [state])
+        for name, rows in counts.items():
+            require(rows == frames, f"it has {frames} frames and {rows} rows of '{name}'.")
+        if actions is not None:
+            require(
+                len(actions) == frames - 1,
+                f"it has {frames} frames and {len(actions)} rows of 'actions', not {frames - 1}.",
+            )
+            actions = self._checked_actions(_as_stored(ACTIONS, actions, 0))
+            self._write(ACTIONS, [actions, actions[-1:]])
+            self._low, self._high = np.minimum(self._low, actions.min(0)), np.maximum(self._high, actions.max(0))
+        samples = {name: self._read(OBSERVED + name, (0, frames // 2, frames - 1)) for name in observations}
+        return frames, Episode(samples, actions).key()
+
+    def _checked_actions(self, actions: np.ndarray) -> np.ndarray:
+        space = ActionSpace.discrete(MAX_CHOICES) if self._discrete else self._space
+        if space is not None:
+            require(actions.shape[1] == len(space.low), f"its actions have {actions.shape[1]} values, unlike {space}.")
+            require(
+                not space.choices or np.isin(actions, range(space.choices)).all(),
+                f"it has actions that are not among the {space.choices} discrete ones, numbered from 0.",
+            )
+        return actions
+
+    def _write(self, column: str, blocks: Blocks) -> int:
+        rows, name = 0, column.removeprefix(OBSERVED)
+        for block in blocks:
+            values = _as_stored(name, block, rows)
+            found = values.shape[1:], values.dtype.str
+            first = self._layout.setdefault(column, found)
+            require(found == first, f"the rows of '{name}' are {found}, but the first has {first}.")
+            self._file(column).touch()
+            with self._file(column).open("r+b") as file:
+                file.seek((self._rows + rows) * self._row_bytes(column))
+                file.write(values.data)
+            rows += len(values)
+        return rows
+
+    def _read(self, column: str, rows: Iterable[int]) -> np.ndarray:
+        size, found = self._row_bytes(column), []
+        with self._file(column).open("rb", buffering=0) as file:
+            for row in rows:
+                file.seek((self._rows + row) * size)
+                found.append(np.frombuffer(file.read(size), np.uint8))
+        return np.stack(found)
+
+    def _size_files(self, shard: int) -> None:
+        """Cut off what a refused episode wrote, and add the holes of what is missing."""
+        for position, column in enumerate(self._layout):
+            with column_file(self._folder, shard, position).open("ab") as file:
+                file.truncate(sum(self._shards[shard]["frames"]) * self._row_bytes(column))
+
+    def _file(self, column: str) -> Path:
+        return column_file(self._folder, len(self._shards) - 1, list(self._layout).index(column))
+
+    def _row_bytes(self, column: str) -> int:
+        shape, dtype = self._layout[column]
+        return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _as_stored(name: str, given: np.ndarray, first_row: int) -> np.ndarray:
+    """uint8 RGB images, rows of text, or finite float32 vectors."""
+    values = np.asarray(given)
+    require(values.ndim and values.size, f"'{name}' holds no values.")
+    if is_text(values):
+        return text_to_rows(values.reshape(len(values), -1)[:, 0], name)
+    if is_image(values.shape[1:]):
+        require(
+            values.dtype == np.uint8 and values.shape[-1] == 3,
+            f"'{name}' is {values.dtype} {values.shape}, but images are uint8 (frames, h, w, 3).",
+        )
+        return np.ascontiguousarray(values)
+    require(values.dtype.kind in "buif", f"'{name}' holds {values.dtype} values, which are not numbers.")
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(values.reshape(len(values), -1), np.float32)
+    bad = ~np.isfinite(values).all(1)
+    require(not bad.any(), f"'{name}' is NaN, empty or infinite at step {first_row + bad.argmax()}.")
+    return values

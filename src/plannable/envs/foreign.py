@@ -1,0 +1,164 @@
+"""Any Gymnasium environment, seen as the store and the agent see things."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+from jaxtyping import Float
+
+from plannable.data.episode import PIXELS, SENSORS, ActionSpace, Episode
+from plannable.data.images import as_rgb_bytes, shrink
+from plannable.runtime.errors import PlannableError, require
+
+Observe = Literal["pixels", "vector", "both"]
+Policy = Callable[[Any], Any]
+"""From the environment's own observation to one of its actions."""
+
+LONGEST_HOLD = 12  # steps for which a random action is kept
+CALM, LEAST_EFFORT = 0.75, 1 / 16
+
+
+class ForeignEnv:
+    """Frames are the observation if that is an image, and otherwise what the environment renders."""
+
+    def __init__(self, env: str | gym.Env, observe: Observe | None, size: int, options: Mapping[str, Any]) -> None:
+        """With no `observe` it is pixels, if there are any."""
+        self.env = _made(env, options, observe != "vector") if isinstance(env, str) else env
+        self.name, self._size = self.env.spec.id if self.env.spec else type(self.env.unwrapped).__name__, size
+        space = self.env.observation_space
+        self._sees = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
+        has_pixels = self._sees or self.env.render_mode == "rgb_array"
+        self.observe = observe or ("pixels" if has_pixels else "vector")
+        require(has_pixels or self.observe == "vector", f"{self.name} renders no 'rgb_array'. Use --observe vector.")
+        require(self.observe == "pixels" or not self._sees, f"{self.name} observes images only. Use --observe pixels.")
+        self.action_space = _action_space(self.env.action_space, self.name)
+        self.native: Any = None
+        self._info: dict[str, Any] = {}
+        if isinstance(env, str):
+            weakref.finalize(self, self.env.close)
+        self.effort = 1.0  # the share of the action range that random actions use
+        if not (self.action_space.choices or self._sees):
+            self._choose_effort()
+
+    def reset(self, seed: int) -> None:
+        self.native, self._info = self.env.reset(seed=seed)
+
+    def step(self, action: np.ndarray) -> bool:
+        """Take an action as it is stored, and say whether the episode has ended."""
+        space: Any = self.env.action_space
+        native = (
+            int(action[0] + space.start)
+            if self.action_space.choices
+            else action.reshape(space.shape).astype(space.dtype)
+        )
+        self.native, _, terminated, truncated, self._info = self.env.step(native)
+        return terminated or truncated
+
+    def observation(self) -> dict[str, np.ndarray]:
+        found = {} if self.observe == "pixels" else {SENSORS: self._vector()}
+        return found if self.observe == "vector" else {PIXELS: self._frame(), **found}
+
+    def state(self) -> Float[np.ndarray, "state"] | None:
+        if isinstance(self._info.get("state"), np.ndarray):
+            return self._info["state"].ravel()
+        return None if self._sees else self._vector()
+
+    def random_actions(self, steps: int, rng: np.random.Generator) -> Float[np.ndarray, "steps action"]:
+        """Each is held for a while, since white noise cancels out and gets nowhere. Some lie on the limits."""
+        space = self.action_space
+        low, high = np.array([space.low, space.high])
+        draws = 0.5 + self.effort * rng.uniform(-0.65, 0.65, (steps, len(low))).clip(-0.5, 0.5)
+        actions = rng.integers(space.choices, size=(steps, 1)) if space.choices else low + (high - low) * draws
+        return actions.repeat(rng.integers(1, LONGEST_HOLD + 1, steps), 0)[:steps].astype(np.float32)
+
+    def episode(self, steps: int, seed: int, policy: Policy | None) -> Episode:
+        self.reset(seed)
+        actions = self.random_actions(steps, np.random.default_rng(seed))
+        seen, states = [self.observation()], [self.state()]
+        for step in range(steps):
+            if policy:
+                actions[step] = self._stored(policy(self.native))
+            ended = self.step(actions[step])
+            seen.append(self.observation())
+            states.append(self.state())
+            if ended:
+                break
+        observations = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
+        return Episode(observations, actions[: len(seen) - 1], None if states[0] is None else np.array(states))
+
+    def _choose_effort(self) -> None:
+        """Halve it while that calms a system that would otherwise forget its state within one chunk."""
+        calm = self._persistence()
+        while calm < CALM and self.effort > LEAST_EFFORT:
+            self.effort /= 2
+            calm, before = self._persistence(), calm
+            if calm < before + 0.03:
+                self.effort *= 2
+                return
+
+    def _persistence(self) -> float:
+        """The mean correlation between the observation's varying values and the same 5 steps later."""
+        pairs = []
+        for seed in range(16):
+            self.reset(seed)
+            path = [self._vector()]
+            for action in self.random_actions(60, np.random.default_rng(seed)):
+                if self.step(action):
+                    break
+                path.append(self._vector())
+            pairs += zip(path, path[5:], strict=False)
+        if not pairs:
+            return 0.0
+        before, after = np.array(pairs).transpose(1, 0, 2)
+        change, spread = np.square(after - before).mean(0), before.var(0) + after.var(0)
+        return float(1 - np.mean(change[change > 0] / spread[change > 0])) if change.any() else 1.0
+
+    def _stored(self, action: Any) -> np.ndarray:
+        values, space = np.asarray(action, np.float32).ravel(), self.action_space
+        require(
+            values.size == len(space.low) and np.isfinite(values).all(),
+            f"The policy gave {action!r}, but {self.name} takes an action of {self.env.action_space}.",
+        )
+        return (
+            values - getattr(self.env.action_space, "start", 0) if space.choices else values.clip(space.low, space.high)
+        )
+
+    def _vector(self) -> Float[np.ndarray, "width"]:
+        return np.array(gym.spaces.flatten(self.env.observation_space, self.native), np.float32)
+
+    def _frame(self) -> np.ndarray:
+        try:
+            frame = self.native if self._sees else self.env.render()
+        except Exception as error:  # each renderer fails in its own way, such as with no display
+            raise PlannableError(
+                f"{self.name} cannot render ({error}). Use --observe vector, or set MUJOCO_GL to egl or osmesa."
+            ) from None
+        return np.array(shrink(as_rgb_bytes(np.asarray(frame)[None], PIXELS), self._size)[0])
+
+
+def _made(name: str, options: Mapping[str, Any], render: bool) -> gym.Env:
+    """With no time limit of its own, since collection and suites set theirs."""
+    try:
+        env = gym.make(name, max_episode_steps=-1, **options)
+        if render and "rgb_array" in env.metadata.get("render_modes", ()) and "render_mode" not in options:
+            env.close()
+            env = gym.make(name, max_episode_steps=-1, render_mode="rgb_array", **options)
+    except (gym.error.Error, ImportError, TypeError) as error:
+        raise PlannableError(
+            f"There is no environment '{name}' to be had: {error} Choose a Gymnasium id, or tworoom, maze, pusht, "
+            "dose or cliff."
+        ) from None
+    return env
+
+
+def _action_space(space: gym.Space, name: str) -> ActionSpace:
+    if isinstance(space, gym.spaces.Discrete):
+        return ActionSpace.discrete(int(space.n))
+    require(
+        isinstance(space, gym.spaces.Box) and space.is_bounded(),
+        f"{name} takes actions of {space}, but plannable needs a bounded Box or a Discrete. Wrap it.",
+    )
+    assert isinstance(space, gym.spaces.Box)
+    return ActionSpace(tuple(space.low.ravel().tolist()), tuple(space.high.ravel().tolist()))

@@ -1,0 +1,109 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from plannable import ColumnChoice, PlannableError, import_dataset
+
+CLEAN = """episode,step,x,y,action_0,reward,state_angle
+a,0,0.5,1,2.25,0,7
+a,1,2.75,1,-1.5,0,8
+a,2,1.25,1,,1,9
+b,0,1000,2,0.5,0,7
+b,1,1000.5,2,0,1,8
+"""
+LINES = CLEAN.splitlines(keepends=True)
+
+
+def imported(tmp_path, content, **choice):
+    (tmp_path / "log.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return import_dataset(tmp_path / "log.csv", tmp_path / "data", ColumnChoice(**choice), overwrite=True)
+
+
+def assert_clean(data):
+    first, second = data
+    np.testing.assert_array_equal(first.observations["sensors"], [[0.5, 1], [2.75, 1], [1.25, 1]])
+    np.testing.assert_array_equal(first.actions, [[2.25], [-1.5]])
+    np.testing.assert_array_equal(second.observations["sensors"], [[1000, 2], [1000.5, 2]])
+    np.testing.assert_array_equal(second.state, [[7], [8]])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t").upper(),
+        CLEAN.replace(",", ", ").replace("\n", ",\n"),
+        "Rig 4, run of 2 May\noperator,7\n\n" + CLEAN,
+        "Rig 4,,,,,,\n,,,,,,\n" + CLEAN.replace("b,0", "\n,,,,,,\n  \nb,0") + "\n\n",
+        "".join(LINES[i] for i in (0, 1, 4, 3, 5, 2)),
+    ],
+    ids=["clean", "german excel", "tabs and capitals", "padded", "titles", "blank rows", "shuffled"],
+)
+def test_a_csv_reads_as_the_clean_one(tmp_path, content):
+    assert_clean(imported(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("1000,", '"1,000",'), "'1,000' and '0.5'"),
+        (CLEAN.replace(",7\n", ',"7,000"\n'), "decimals or thousands"),
+        (CLEAN.replace("2.75", "2.75 V"), "'x' holds '2.75 V'"),
+        (CLEAN.replace("2.75", ""), "'x' is NaN, empty or infinite at step 1"),
+        (CLEAN.replace("2.75", "2,75"), "has 8 cells, not 7"),
+        (CLEAN.replace("episode", "batch"), "--episode-column"),
+        (CLEAN.replace("b,1", ",1"), "row 5 has no 'episode'"),
+        (CLEAN.replace("b,", "a,"), "two episodes may share"),
+        (CLEAN.replace(",y,", ",x,"), "more than one column"),
+        (LINES[0], "no row of column names followed"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, content, cause):
+    with pytest.raises(PlannableError, match=f"log.csv.*{cause}"):
+        imported(tmp_path, content)
+
+
+def test_columns_can_be_chosen(tmp_path):
+    choice = {"observe": ("y", "state_*"), "action": "reward", "state": "none", "episode_column": "Batch"}
+    data = imported(tmp_path, CLEAN.replace("episode", "batch").replace("-1.5,0", "-1.5,2"), **choice, discrete=True)
+    np.testing.assert_array_equal(data[0].observations["sensors"], [[1, 7], [1, 8], [1, 9]])
+    assert (data.action_space.choices, data[0].state) == (3, None)
+
+
+def test_a_folder_has_an_episode_per_file(tmp_path):
+    (tmp_path / "logs").mkdir()
+    for name, rows in (("run2.csv", (0, 1, 2, 3)), ("run10.csv", (0, 4, 5))):
+        (tmp_path / "logs" / name).write_text("".join(LINES[i].split(",", 1)[1] for i in rows))
+    assert_clean(import_dataset(tmp_path / "logs", tmp_path / "data"))
+
+
+def write_log(path, shift=0, lag=None):
+    """A walk under random actions, or with `lag` a servo that follows smooth targets."""
+    rng, rows = np.random.default_rng(0), []
+    for episode in range(20):
+        actions = rng.normal(size=(120, 2))
+        states = actions.cumsum(0) - actions
+        if lag:
+            actions = states.cumsum(0) / 30
+            states = np.stack([np.roll(actions[:, 0], lag), np.roll(actions[:, 1], lag + 3)], 1)
+        logged = zip(states[20:-20].tolist(), np.roll(actions, shift, 0)[20:-20].tolist(), strict=True)
+        rows += [{"episode_id": episode, "joints": state, "action": action} for state, action in logged]
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+@pytest.mark.parametrize("shift", [-5, -1, 0, 1, 2])
+def test_a_shift_is_found_and_mended(tmp_path, shift):
+    log = write_log(tmp_path / "log.parquet", shift)
+    found = import_dataset(log, tmp_path / "data").origin["alignment"]
+    assert (found["verdict"], found["shift"]) == ("shifted" if shift else "aligned", shift)
+    mended = import_dataset(log, tmp_path / "mended", ColumnChoice(shift_actions=shift))[3]
+    np.testing.assert_allclose(np.diff(mended.observations["joints"], axis=0), mended.actions, atol=1e-5)
+
+
+def test_a_servos_lag_is_no_shift(tmp_path):
+    data = import_dataset(write_log(tmp_path / "log.parquet", lag=5), tmp_path / "data")
+    assert data.origin["alignment"]["verdict"] == "aligned"

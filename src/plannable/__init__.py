@@ -9,6 +9,21 @@ from typing import Any
 import gymnasium
 
 _EXPORTS = {
+    "audit.finding": ("Finding",),
+    "audit.repair": ("repair",),
+    "audit.running": ("Audit", "run_audit"),
+    "audit.twists": ("Twist",),
+    "model.custom": ("wrap",),
+    "model.what_if": ("what_if",),
+    "planning.guard": ("DistortedHandOff",),
+    "report.audit": ("write_audit",),
+    "loop.agents": ("RobotAgent", "ServedAgent"),
+    "loop.fleet": ("Fleet",),
+    "loop.imagination": ("ImaginedEnv", "practise"),
+    "loop.ledger": ("Ledger",),
+    "data.transitions": ("Trail", "Transitions"),
+    "service.client": ("Client",),
+    "service.server": ("serve",),
     "data.episode": ("ActionSpace", "Episode"),
     "data.importing": ("import_dataset",),
     "data.choice": ("ColumnChoice",),
@@ -17,7 +32,7 @@ _EXPORTS = {
     "data.writing": ("write_dataset",),
     "envs.collection": ("collect",),
     "evaluation.evaluate": ("evaluate",),
-    "model.checkpoint": ("load",),
+    "model.checkpoint": ("load", "save_as"),
     "model.lewm": ("import_lewm",),
     "model.rollouts": ("Rollout",),
     "model.state": ("State",),
@@ -36,7 +51,7 @@ _EXPORTS = {
     "training.train": ("train",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_HOMES)
+__all__ = sorted(_HOMES.keys() - {"serve"})  # which needs an extra
 
 gymnasium.register("plannable/TwoRoom-v0", "plannable.envs.tworoom:TwoRoomEnv")
 gymnasium.register("plannable/Maze-v0", "plannable.envs.maze:MazeEnv")

@@ -1,13 +1,11 @@
 import json
-import pkgutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from plannable.cli.command import Command, Output, Overwrite
+from plannable.cli.command import Command, Output, Overwrite, imported
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.progress import Progress
 
@@ -65,7 +63,7 @@ class Collect(Command):
             self.episodes,
             steps=self.steps,
             image_size=self.image_size,
-            policy=_imported(self.policy) if self.policy else None,
+            policy=imported("--policy", self.policy) if self.policy else None,
             script=script,
             observe=self.observe,
             options=_parsed(self.options),
@@ -73,16 +71,6 @@ class Collect(Command):
             overwrite=self.overwrite,
             progress=progress,
         ).describe()
-
-
-def _imported(name: str) -> Any:
-    sys.path.append(str(Path.cwd()))
-    try:
-        policy = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise PlannableError(f"--policy {name} cannot be imported ({error}). Give MODULE:FUNCTION.") from None
-    require(callable(policy), f"--policy {name} is not a function. Give MODULE:FUNCTION.")
-    return policy
 
 
 def _parsed(options: str) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """What every command shares."""
 
+import pkgutil
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.progress import Progress
 
 Output = dict[str, Any]
@@ -23,6 +27,21 @@ class Command:
 
     def summarise(self, output: Output) -> str:
         return outline(output)
+
+    def status(self, output: Output) -> int:
+        """To exit with."""
+        return 0
+
+
+def imported(option: str, name: str) -> Any:
+    """The user's own function, whose module may lie in the current folder."""
+    sys.path.append(str(Path.cwd()))
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PlannableError(f"{option} {name} cannot be imported ({error}). Give MODULE:FUNCTION.") from None
+    require(callable(function), f"{option} {name} is not a function. Give MODULE:FUNCTION.")
+    return function
 
 
 def outline(content: Mapping[str, Any], indent: str = "") -> str:

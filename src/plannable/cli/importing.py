@@ -28,6 +28,10 @@ class Import(Command):
         from plannable.data.importing import import_dataset
         from plannable.data.readers.opening import is_checkpoint
 
+        if self.source.endswith((".sqlite", ".db")) and Path(self.source).is_file():
+            from plannable.loop.ledger import Ledger
+
+            return Ledger(self.source).to_dataset(self.out, overwrite=self.overwrite).describe()
         if is_checkpoint(self.source):
             from plannable.model.lewm import import_lewm
 
@@ -44,7 +48,7 @@ class Import(Command):
         ).describe()
 
     def summarise(self, output: Output) -> str:
-        if output["kind"] != "dataset":
+        if "columns" not in output.get("origin", {}):
             return outline(output)
         origin = output["origin"]
         seen = (

@@ -8,6 +8,7 @@ from typing import Any
 
 import tyro
 
+from plannable.cli.audit import Audit
 from plannable.cli.collect import Collect
 from plannable.cli.command import Command
 from plannable.cli.demo import Demo
@@ -16,6 +17,8 @@ from plannable.cli.exporting import Export
 from plannable.cli.fit import Fit
 from plannable.cli.importing import Import
 from plannable.cli.inspecting import Inspect
+from plannable.cli.serve import Serve
+from plannable.cli.token import Token
 from plannable.cli.train import Train
 from plannable.runtime.errors import PlannableError
 
@@ -28,6 +31,9 @@ COMMANDS: dict[str, Any] = {
     "train": Train,
     "fit": Fit,
     "eval": Evaluate,
+    "audit": Audit,
+    "serve": Serve,
+    "token": Token,
 }
 
 
@@ -52,6 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     else:
         if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks
             print(json.dumps(result) if command.json else command.summarise(result))
+        if status := command.status(result):
+            sys.exit(status)
 
 
 def _fail(as_json: bool, message: str, status: int) -> None:

@@ -1,6 +1,6 @@
 """Several datasets as one table of frames, split by episode and sampled in windows."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from plannable.data.column import Column, map_file
-from plannable.data.episode import ActionSpace
+from plannable.data.episode import ActionSpace, Episode
 from plannable.data.modalities import Kind, kind_of
-from plannable.data.store import ACTIONS, STATE, Dataset, observed
+from plannable.data.store import ACTIONS, OBSERVED, STATE, Dataset, observed
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, staged_file
 
@@ -64,6 +64,17 @@ class Corpus:
             [d.origin for d in datasets],
         )
 
+    @classmethod
+    def of_actions(
+        cls, actions: np.ndarray, lengths: np.ndarray, is_active: Bool[np.ndarray, "episodes"], space: ActionSpace
+    ) -> "Corpus":
+        """Episodes whose observations are not at hand."""
+        starts, count = lengths.cumsum() - lengths, len(lengths)
+        holders = {ACTIONS: is_active}
+        return cls(
+            {}, {}, Column([actions]), None, space, holders, starts, starts, lengths, [""] * count, np.arange(count), []
+        )
+
     @property
     def is_active(self) -> Bool[np.ndarray, "episodes"]:
         """Which episodes have actions."""
@@ -73,6 +84,20 @@ class Corpus:
         """Whether each row's episode has each stored column."""
         owners = np.searchsorted(self.edges, rows, side="right") - 1
         return np.stack([self.holders[c][owners] if c in self.holders else owners < 0 for c in columns], 1)
+
+    def of_kind(self, kind: Kind) -> tuple[str, ...]:
+        return tuple(name for name in self.observations if self.kinds[name] == kind)
+
+    def episodes(self, steps: int) -> Iterator[Episode]:
+        """The first `steps` of each, as stored."""
+        for start, frames, active in zip(self.starts, self.lengths, self.is_active, strict=True):
+            rows = start + np.arange(min(frames, steps + 1))
+            held = self.has([STATE, *(OBSERVED + name for name in self.observations)], rows[:1])[0]
+            seen = {
+                name: c.take(rows) for (name, c), has in zip(self.observations.items(), held[1:], strict=True) if has
+            }
+            state = self.state.take(rows) if self.state and held[0] else None
+            yield Episode(seen, self.actions.take(rows[:-1]) if active else None, state)
 
     def where(self, chosen: Bool[np.ndarray, "episodes"]) -> "Corpus":
         return self.select(np.flatnonzero(chosen))

@@ -4,9 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from plannable.audit.running import run_audit
 from plannable.demo import dose, pusht, tworoom
 from plannable.envs.collection import collect
 from plannable.model import checkpoint
+from plannable.report.audit import audit_sections, headline
 from plannable.report.page import write_report
 from plannable.report.training import training_section
 from plannable.runtime.devices import pick_device
@@ -46,6 +48,9 @@ def run_demo(
     data = collect(setup.simulator, out / "data", episodes, seed=seed, overwrite=overwrite, progress=progress)
     model = train(data, out / "model", config, overwrite=overwrite, device=device, progress=progress)
     study = demo.study(model, scale, demos, progress)
-    write_json(results, study.results)
-    write_report(report, study.title, study.summary, [*study.sections, training_section(model)])
-    return {"report": str(report), "summary": study.summary, "held_out": model.record["held_out"], **study.results}
+    audit = run_audit(model, data, env=env, seed=seed, progress=progress)
+    summary, found = [*study.summary, f"The audit: {headline(audit)[0]}"], {**study.results, **audit.to_json()}
+    write_json(results, found)
+    sections = [*study.sections, training_section(model), *audit_sections(audit)]
+    write_report(report, study.title, summary, sections, audit.findings)
+    return {"report": str(report), "summary": summary, "held_out": model.record["held_out"], **found}

@@ -40,6 +40,9 @@ class Dose(Simulator):
     def reached(self, states: States, goals: States) -> Bool[np.ndarray, "n"]:
         return np.abs(states[:, 0] - goals[:, 0]) < 0.05 * goals[:, 0]
 
+    def distance(self, states: States, goals: States) -> np.ndarray:
+        return np.abs(states[:, 0] - goals[:, 0])
+
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
         """Hold a dose, and change it about every 12 steps."""
         doses = rng.uniform(0, HIGHEST_LOGGED, (count, 1))

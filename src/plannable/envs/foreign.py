@@ -100,7 +100,7 @@ class ForeignEnv:
 
     def _persistence(self) -> float:
         """The mean correlation between the observation's varying values and the same 5 steps later."""
-        pairs = []
+        pairs: list[tuple[np.ndarray, np.ndarray]] = []
         for seed in range(16):
             self.reset(seed)
             path = [self._vector()]

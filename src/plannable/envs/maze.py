@@ -40,6 +40,9 @@ class Maze(TwoRoom):
             states = np.where(self.is_free(moved)[:, None], moved, states)
         return states
 
+    def distance(self, states: States, goals: States) -> Float[np.ndarray, "n"]:
+        return SPEED * route_steps(goals, states)
+
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
         """Head noisily for a nearby door or point, and choose another every 12 steps or so."""
         targets, noise = np.full((count, 2), np.nan), rng.normal(size=(count, 2))
@@ -82,8 +85,8 @@ def route_steps(starts: Float[np.ndarray, "n 2"], goals: Float[np.ndarray, "n 2"
     pairs = tree.query_pairs(1.5, output_type="ndarray").T
     graph = sparse.coo_array((np.ones(pairs.shape[1]), pairs), (len(nodes),) * 2).tocsr()
     first, last = (tree.query(points / GRID)[1] for points in (starts, goals))
-    hops = sparse.csgraph.dijkstra(graph, directed=False, indices=first, unweighted=True)
-    return hops[np.arange(len(first)), last] * GRID / SPEED
+    sources, which = np.unique(first, return_inverse=True)
+    return sparse.csgraph.dijkstra(graph, directed=False, indices=sources, unweighted=True)[which, last] * GRID / SPEED
 
 
 class MazeEnv(SimulatorEnv):

@@ -26,6 +26,7 @@ class Simulator(ABC):
     episode_steps: ClassVar[int] = 100  # of a collected episode
     training_size: ClassVar[int] = 64  # pixels a side, when collecting
     velocities: ClassVar[int] = 0  # the last values of a state, which no single frame shows
+    distance_unit: ClassVar[str] = "units"
     slow: ClassVar[bool] = False  # whether collecting is worth several processes
 
     @abstractmethod
@@ -44,6 +45,10 @@ class Simulator(ABC):
     @abstractmethod
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
         """A fresh logging policy for `count` episodes."""
+
+    def distance(self, states: States, goals: States) -> Float[np.ndarray, "n"]:
+        """How far each state really is from its goal, in `distance_unit`."""
+        return np.linalg.norm(states - goals, axis=1)
 
     def begin(self, count: int, rng: np.random.Generator) -> tuple[States, Behaviour]:
         """The first states of `count` logged episodes, and their policy."""

@@ -21,6 +21,7 @@ class TwoRoom(Simulator):
     action_space = ActionSpace((-1.0, -1.0), (1.0, 1.0))
     state_names = ("x", "y")
     training_size = 32
+    distance_unit = "px"
 
     def __init__(self) -> None:
         walls = np.zeros((SIZE, SIZE), bool)
@@ -50,6 +51,9 @@ class TwoRoom(Simulator):
 
     def reached(self, states: States, goals: States) -> Bool[np.ndarray, "n"]:
         return np.linalg.norm(states - goals, axis=-1) < GOAL_RADIUS
+
+    def distance(self, states: States, goals: States) -> Float[np.ndarray, "n"]:
+        return route_length(states, goals)
 
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
         """Head for a random target, by way of the door's centre, under noise as large as the action range."""

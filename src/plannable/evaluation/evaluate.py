@@ -6,15 +6,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from plannable.data.episode import PIXELS, SENSORS, Episode
+from plannable.data.episode import Episode
 from plannable.data.importing import logged_motion
-from plannable.envs.foreign import ForeignEnv, Observe
 from plannable.envs.registry import is_built_in
 from plannable.evaluation import runner
-from plannable.evaluation.replays import driving, make_replays
+from plannable.evaluation.replays import driving, replays_for
 from plannable.evaluation.runner import Outcome
 from plannable.evaluation.statistics import Estimate, paired_difference, rate
-from plannable.evaluation.suites import Suite, checked_count, goal_offset, make_suite
+from plannable.evaluation.suites import Suite, make_suite
 from plannable.model.checkpoint import load
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
@@ -85,7 +84,10 @@ def evaluate(
     if not (isinstance(env, str) and is_built_in(env)):
         require(data is None, "Only a built-in environment can be set to the states of --data.")
         agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
-        return _replayed(agent, env, suite, checked_count(100 if goals is None else goals, seed), seed, progress)
+        replays = replays_for(agent.model, env, suite, 100 if goals is None else goals, seed, progress)
+        outcome = replays.run(driving(agent), f"{suite} with {agent.cost_name}", progress)
+        baselines = {"random": replays.run(replays.random_actions), "do_nothing": replays.run(replays.do_nothing)}
+        return Result(replays.suite, agent.cost_name, repr(agent.strategy), outcome, baselines)
     trained_on = (model.model if isinstance(model, Agent) else model).record.get("train_keys", ())
     tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, set(trained_on)))
     if cost == ORACLE:
@@ -102,25 +104,6 @@ def evaluate(
     outcome = runner.run(tasks, controller, f"{suite} with {cost}", progress)
     baselines = {"random": runner.run(tasks, runner.random_actions), "do_nothing": runner.run(tasks, runner.do_nothing)}
     return Result(tasks, cost, repr(strategy), outcome, baselines)
-
-
-def _replayed(agent: Agent, env: str | gym.Env, suite: str, goals: int, seed: int, progress: Progress) -> Result:
-    """The environment is made, and seen, as it was for the model's training data."""
-    config, steps = agent.model.config, goal_offset(suite)
-    views: dict[tuple[str, ...], Observe] = {(PIXELS,): "pixels", (SENSORS,): "vector", (PIXELS, SENSORS): "both"}
-    observe = views.get(tuple(config.modalities))
-    require(observe, f"The model observes {list(config.modalities)}, but an environment gives 'pixels' or 'sensors'.")
-    options = agent.model.record.get("environments", {}).get(env, {})
-    foreign = ForeignEnv(env, observe, config.modalities.get(PIXELS, (0,))[0], options)
-    require(steps, f"{foreign.name} has no suite '{suite}'. Its suites are goN, such as go25.")
-    require(
-        foreign.action_space.width == config.action_width and foreign.action_space.choices == agent.codec.space.choices,
-        f"The model's actions do not fit those of {foreign.name}. Choose the environment that it was trained on.",
-    )
-    replays = make_replays(foreign, suite, steps, goals, seed, progress)
-    outcome = replays.run(driving(agent), f"{suite} with {agent.cost_name}", progress)
-    baselines = {"random": replays.run(replays.random_actions), "do_nothing": replays.run(replays.do_nothing)}
-    return Result(replays.suite, agent.cost_name, repr(agent.strategy), outcome, baselines)
 
 
 def _unseen(data: StrPath, episodes: range | None, trained_on: set[str]) -> list[Episode]:

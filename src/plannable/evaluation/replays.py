@@ -6,14 +6,16 @@ Nothing is known of the task, so a goal is reached when the observation is as go
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import gymnasium as gym
 import numpy as np
 from jaxtyping import Float
 
 from plannable.data.episode import PIXELS, SENSORS
 from plannable.data.images import shrink
-from plannable.envs.foreign import ForeignEnv
+from plannable.envs.foreign import ForeignEnv, Observe
 from plannable.evaluation.runner import Outcome
-from plannable.evaluation.suites import Suite
+from plannable.evaluation.suites import Suite, checked_count, goal_offset
+from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
@@ -51,7 +53,7 @@ class Replays:
         return lambda observation: next(actions)
 
     def do_nothing(self, goal: Observation, run: int) -> Callable[[Observation], np.ndarray]:
-        return lambda observation: _neutral(self.env)
+        return lambda observation: neutral_action(self.env)
 
 
 def driving(agent: Agent) -> Driver:
@@ -62,7 +64,25 @@ def driving(agent: Agent) -> Driver:
     return start
 
 
-def make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int, progress: Progress) -> Replays:
+def replays_for(
+    model: WorldModel, env: str | gym.Env, suite: str, goals: int, seed: int, progress: Progress
+) -> Replays:
+    """The environment is made, and seen, as it was for the model's training data."""
+    config, steps = model.config, goal_offset(suite)
+    views: dict[tuple[str, ...], Observe] = {(PIXELS,): "pixels", (SENSORS,): "vector", (PIXELS, SENSORS): "both"}
+    observe = views.get(tuple(config.modalities))
+    require(observe, f"The model observes {list(config.modalities)}, but an environment gives 'pixels' or 'sensors'.")
+    options = model.record.get("environments", {}).get(env, {})
+    foreign = ForeignEnv(env, observe, config.modalities.get(PIXELS, (0,))[0], options)
+    require(steps, f"{foreign.name} has no suite '{suite}'. Its suites are goN, such as go25.")
+    require(
+        foreign.action_space.width == config.action_width and foreign.action_space.choices == model.codec.space.choices,
+        f"The model's actions do not fit those of {foreign.name}. Choose the environment that it was trained on.",
+    )
+    return _make_replays(foreign, suite, steps, checked_count(goals, seed), seed, progress)
+
+
+def _make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int, progress: Progress) -> Replays:
     """Goals that doing nothing would reach are left out."""
     rng = np.random.default_rng([seed, *name.encode()])
     pilots = [pair for _ in range(PILOTS) if (pair := _replay(env, int(rng.integers(2**31, 2**32)), steps))]
@@ -76,8 +96,8 @@ def make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int, 
         start = int(rng.integers(2**31, 2**32))
         if (pair := _replay(env, start, steps)) is None:
             continue
-        state, idle = env.state(), lambda observation: _neutral(env)
-        if not _has_reached(*pair, scale) and not _attempt(env, start, pair[1], 2 * steps, idle, scale)[0]:
+        state, idle = env.state(), lambda observation: neutral_action(env)
+        if distance(*pair, scale) >= 1 and not _attempt(env, start, pair[1], 2 * steps, idle, scale)[0]:
             seeds.append([start])
             states.append(np.empty(0) if state is None else state)
             goals.append(pair[1])
@@ -109,15 +129,16 @@ def _attempt(
     observation = env.observation()
     for step in range(1, budget + 1):
         ended, observation = env.step(act(observation)), env.observation()
-        if _has_reached(observation, goal, scale):
+        if distance(observation, goal, scale) < 1:
             return True, step
         if ended:
             break
     return False, budget
 
 
-def _has_reached(observation: Observation, goal: Observation, scale: np.ndarray) -> bool:
-    return bool(np.square((_features(observation) - _features(goal)) * scale).sum() < 1)
+def distance(observation: Observation, goal: Observation, scale: np.ndarray) -> float:
+    """In units of the radius within which a goal is reached."""
+    return float(np.linalg.norm((_features(observation) - _features(goal)) * scale))
 
 
 def _features(observation: Observation) -> Float[np.ndarray, "features"]:
@@ -126,7 +147,7 @@ def _features(observation: Observation) -> Float[np.ndarray, "features"]:
     return shrink(observation[PIXELS][None], COMPARED_SIZE).ravel().astype(np.float32)
 
 
-def _neutral(env: ForeignEnv) -> np.ndarray:
+def neutral_action(env: ForeignEnv) -> np.ndarray:
     """Zero if it is allowed, or the middle choice."""
     space = env.action_space
     return np.array([space.choices // 2]) if space.choices else np.clip(0.0, space.low, space.high)

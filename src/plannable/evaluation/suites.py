@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,9 @@ class Suite:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def first(self, count: int) -> "Suite":
+        return replace(self, starts=self.starts[:count], goals=self.goals[:count], budgets=self.budgets[:count])
 
     def to_json(self) -> dict[str, Any]:
         return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}

@@ -12,24 +12,39 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from plannable.model.actions import ActionCodec
+from plannable.model.anchors import Anchors
 from plannable.model.config import ModelConfig
 from plannable.model.decoder import SensorDecoder
 from plannable.model.distances import DistanceHead
 from plannable.model.memory import Memory
 from plannable.model.noise import NoiseHead
+from plannable.model.painter import Painter
 from plannable.model.prior import ActionPrior
 from plannable.model.routes import Routes
+from plannable.model.surprise import Surprise
 from plannable.model.uncertainty import Uncertainty
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import PlannableError, require
-from plannable.runtime.files import StrPath, read_manifest, staged_file, write_json
+from plannable.runtime.files import StrPath, new_folder, read_manifest, staged_file, write_json
 
-VERSION = 2  # version 1 has no null action, audio, text or filling
+VERSION = 2  # version 1 has no null action, audio, text, filling, anchors, painter or surprise
 MANIFEST, WEIGHTS, FITTED = "model.json", "weights.safetensors", "fitted.safetensors"
 
 PARTS: dict[str, Callable[..., nn.Module]] = {
-    kind.__name__: kind for kind in (ActionPrior, DistanceHead, Memory, NoiseHead, Routes, SensorDecoder, Uncertainty)
+    kind.__name__: kind
+    for kind in (
+        ActionPrior,
+        Anchors,
+        DistanceHead,
+        Memory,
+        NoiseHead,
+        Painter,
+        Routes,
+        SensorDecoder,
+        Surprise,
+        Uncertainty,
+    )
 }
 """What `fitted.safetensors` may hold. Each keeps its constructor's arguments in `.spec`."""
 
@@ -51,6 +66,12 @@ def load(path: StrPath, device: str | torch.device = "auto", *, fitted: bool = T
             f"The files in {folder} do not belong together ({str(error)[:200]}). Restore them from a copy."
         ) from None
     return model.to(pick_device(device)).eval().requires_grad_(False)
+
+
+def save_as(model: WorldModel, out: StrPath, *, overwrite: bool = False) -> None:
+    require(model.config.encoder != "custom", "A wrapped model's networks are yours to save.")
+    with new_folder(Path(out), MANIFEST, overwrite) as folder:
+        save(model, folder)
 
 
 def save(model: WorldModel, folder: Path) -> None:

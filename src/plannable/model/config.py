@@ -10,7 +10,7 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_CHUNKS = 16  # no prediction further ahead is vouched for, and no planner uses one
 MAX_HISTORY = 8
 
-EncoderKind = Literal["conv", "vit", "dino"]
+EncoderKind = Literal["conv", "vit", "dino", "custom"]
 
 
 @dataclass(frozen=True)

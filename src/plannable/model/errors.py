@@ -32,12 +32,13 @@ def prediction_errors(
     def ratio(guess: Tensor) -> list[float]:
         return ((guess - future).square().mean((0, 2)) / still).tolist()
 
-    by_chunk = ratio(predicted)
+    by_chunk, shuffled_by_chunk = ratio(predicted), ratio(predictor.rollout(past, shuffled))
     errors = {
         "chunks": len(by_chunk),
         "error": by_chunk[-1],
-        "shuffled_error": ratio(predictor.rollout(past, shuffled))[-1],
+        "shuffled_error": shuffled_by_chunk[-1],
         "error_by_chunk": by_chunk,
+        "shuffled_by_chunk": shuffled_by_chunk,
         "straightness": straightness(latents).item() if latents.shape[1] > 2 else None,
         "variance": latents.flatten(0, 1).var(0).mean().item(),
         "effective_rank": effective_rank(latents.flatten(0, 1)),
@@ -56,7 +57,9 @@ def straightness(latents: Float[Tensor, "n frames latent"]) -> Float[Tensor, ""]
 
 def effective_rank(latents: Float[Tensor, "n latent"]) -> float:
     """The exponential of the entropy of the covariance's spectrum."""
-    spectrum = torch.linalg.eigvalsh(latents.cpu().double().nan_to_num(0, 0, 0).T.cov()).clamp_min(1e-30)
+    spectrum = torch.linalg.eigvalsh(
+        latents.cpu().double().nan_to_num(0, 0, 0).T.cov().reshape(latents.shape[1], -1)
+    ).clamp_min(1e-30)
     return torch.special.entr(spectrum / spectrum.sum()).sum().exp().item()
 
 
@@ -72,7 +75,8 @@ class LinearProbe:
     def __init__(self, latents: Float[Tensor, "n latent"], states: Float[Tensor, "n state"]) -> None:
         x, y = latents.cpu().double(), states.cpu().double()
         centred = x - x.mean(0)
-        weight = torch.linalg.solve(centred.T @ centred + 1e-6 * len(x) * torch.eye(x.shape[1]), centred.T @ y)
+        penalty = 1e-6 * len(x) * (centred.square().mean() + 1e-20) * torch.eye(x.shape[1])
+        weight = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ y)
         self.weight, self.bias = (w.float().to(latents.device) for w in (weight, y.mean(0) - x.mean(0) @ weight))
 
     def __call__(self, latents: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch state"]:

@@ -4,13 +4,14 @@ Landmarks are real frames. An edge exists only where a logged chunk led from one
 surroundings to another's, so a route never crosses a gap that the data did not.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor, nn
 
-from plannable.model.distances import DistanceHead
 from plannable.model.memory import assign, k_means
 
 LANDMARKS = 512
@@ -32,7 +33,11 @@ class Routes(nn.Module):
     @classmethod
     @torch.no_grad()
     def build(
-        cls, latents: Float[Tensor, "frames latent"], starts: Int[Tensor, "n"], block: int, reach: DistanceHead
+        cls,
+        latents: Float[Tensor, "frames latent"],
+        starts: Int[Tensor, "n"],
+        block: int,
+        reach: Callable[[Tensor, Tensor], Tensor],
     ) -> "Routes":
         """`starts` are the rows that a whole chunk follows."""
         sample = latents[:: len(latents) // 20_000 + 1]

@@ -63,7 +63,6 @@ def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = N
         *(part for part in model.fitted.values() if not isinstance(part, ActionPrior | DistanceHead)),
     ]
     fast = copy.deepcopy(model, {id(item): item for item in shared}).eval().requires_grad_(False)
-    large = model.config.predictor.heads * model.config.predictor.head_width >= WORTH_COMPILING
     _speed_up(fast.predictor, dtype)
     for part in fast.fitted.values():
         if isinstance(part, ActionPrior | DistanceHead):
@@ -71,10 +70,15 @@ def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = N
     # Small encoders take next to no time, and float32 keeps their latents equal to those that `fit` saw.
     if not all(isinstance(branch, ConvBranch | SensorBranch) for branch in fast.encoder.branches):
         _speed_up(fast.encoder, dtype)
-    if compile and large:
+    if compile:
+        compile_between_products(fast)
+    return fast
+
+
+def compile_between_products(fast: WorldModel) -> None:
+    if fast.config.predictor.heads * fast.config.predictor.head_width >= WORTH_COMPILING:
         for name in ("modulate", "attend", "settle"):
             setattr(fast.predictor, name, compiled(getattr(fast.predictor, name)))
-    return fast
 
 
 def _speed_up(module: nn.Module, dtype: torch.dtype) -> None:

@@ -1,14 +1,17 @@
 """The world model as users see it: raw observations and raw actions in, latents out."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt8
 from torch import Tensor, nn
 
+from plannable.data.corpus import Corpus
 from plannable.model.actions import ActionCodec
 from plannable.model.config import MAX_CHUNKS, ModelConfig
 from plannable.model.decoder import Forecast, Readings, SensorDecoder
@@ -26,11 +29,14 @@ Goal = Predicate | State | Observation | None
 
 
 class WorldModel(nn.Module):
-    def __init__(self, config: ModelConfig, codec: ActionCodec | None) -> None:
+    def __init__(
+        self, config: ModelConfig, codec: ActionCodec | None, encoder: Any = None, predictor: Any = None
+    ) -> None:
+        """`encoder` and `predictor` are for `wrap`. Otherwise both are built from the configuration."""
         super().__init__()
         self.config = config
-        self.encoder = Encoder(config)
-        self.predictor = Predictor(config.latent, config.chunk, config.predictor)
+        self.encoder: Encoder = encoder or Encoder(config)
+        self.predictor: Predictor = predictor or Predictor(config.latent, config.chunk, config.predictor)
         self.action_codec = codec  # which an imported checkpoint lacks until `fit`
         self.fitted = nn.ModuleDict()  # what `fit` derives from the frozen networks
         self.record: dict[str, Any] = {}  # where the weights come from
@@ -58,6 +64,20 @@ class WorldModel(nn.Module):
         assert self.action_codec is not None
         return self.action_codec
 
+    def adopt_actions(self, corpus: Corpus) -> None:
+        """Take the actions' statistics from data, if an imported checkpoint came without them."""
+        if self.action_codec is None and not self.config.predictor.null_action:
+            self.action_codec = ActionCodec.from_corpus(corpus, self.action_block).to(self.device)
+
+    def fork(self) -> "WorldModel":
+        """A copy that shares the networks and the fitted parts, in which any of them can be replaced."""
+        fork = copy.copy(self)
+        fork._modules, fork.record = (
+            {**self._modules, "fitted": nn.ModuleDict(dict(self.fitted.items()))},
+            dict(self.record),
+        )
+        return fork
+
     def part(self, name: str) -> Any:
         require(name in self.fitted, f"This model has no fitted '{name}'. Run `plannable fit MODEL DATA`.")
         return self.fitted[name]
@@ -79,13 +99,16 @@ class WorldModel(nn.Module):
 
     def observe(self, state: State, actions: Any, observation: Observation) -> State:
         """The state after one chunk of raw `actions` has led to `observation`."""
+        return self._extended(state, actions, observation, self.config.predictor.history)
+
+    def _extended(self, state: State, actions: Any, observation: Observation, frames: int) -> State:
         chunks, seen = self.chunks(actions), self.encode(observation)
         require(chunks.shape[-2] == 1, f"observe takes one chunk of {self.action_block} actions at a time.")
         require(
             seen.batch == state.batch and chunks.shape[:-2] in (state.batch, ()),
             f"The state has the batch shape {tuple(state.batch)}, and so must the actions and the observation.",
         )
-        return state.after(chunks[..., 0, :], seen.latent, self.config.predictor.history)
+        return state.after(chunks[..., 0, :], seen.latent, frames)
 
     def chunks(self, actions: Any) -> Float[Tensor, "*batch chunks chunk"]:
         """Raw actions as the predictor takes them."""
@@ -145,7 +168,7 @@ class WorldModel(nn.Module):
         """Predict each chunk of raw `actions`, up to the first of a goal, a constraint, a refusal and 16 chunks."""
         chunks = self.chunks(actions)
         check_broadcast(state.batch, chunks.shape[:-2], "actions")
-        rollout = self.trace(state, chunks[..., :MAX_CHUNKS, :]).cut(self._reaches(goal), constraint, self.ceiling)
+        rollout = self.trace(state, chunks[..., :MAX_CHUNKS, :]).cut(self.reaches(goal), constraint, self.ceiling)
         return replace(rollout, illustrative=self.predict(state, chunks)) if illustrative else rollout
 
     @torch.no_grad()
@@ -177,7 +200,26 @@ class WorldModel(nn.Module):
             trace, history = self.trace(frontier, chunks, observed=level == 1), self.config.predictor.history
             return raw, trace, frontier.unsqueeze().after(chunks[..., 0, :], trace.latents[..., 0, :], history)
 
-        return grow(state, expand, depth, self._reaches(goal), constraint, self.ceiling)
+        return grow(state, expand, depth, self.reaches(goal), constraint, self.ceiling)
+
+    def surprise(self, state: State, actions: Any, observation: Observation) -> Float[Tensor, "*batch"]:
+        """Of seeing `observation` after one chunk: s means that one normal transition in 10ˢ misses by as much."""
+        return self.surprise_of(self._extended(state, actions, observation, self.config.predictor.history + 1))
+
+    @torch.no_grad()
+    def surprise_of(self, path: State) -> Float[Tensor, "*batch"]:
+        """Of the last chunk of a path, whose earlier frames are its history."""
+        return self.part("surprise")(path.actions.shape[-2], self.last_miss(path))
+
+    def last_error(self, path: State) -> Float[Tensor, "*batch"]:
+        predicted = self.predictor.rollout(path.latents[..., :-1, :], path.actions)[..., -1, :]
+        return (predicted - path.latent).square().mean(-1)
+
+    def last_miss(self, path: State) -> Float[Tensor, "*batch"]:
+        """That error over the noise to be expected there. A floor keeps very quiet places from raising alarms."""
+        noise = self.part("noise")
+        variance = noise.variance(noise(path.latents[..., -2, :], path.actions[..., -1, :]))
+        return self.last_error(path) / (variance + noise.unit.square()) + 1e-12
 
     def draw_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Float[Tensor, "*shape latent+rank"]:
         return torch.randn(*shape, self.config.latent + RANK, generator=generator, device=self.device)
@@ -199,6 +241,11 @@ class WorldModel(nn.Module):
     def decode(self, latents: Float[Tensor, "*batch latent"]) -> Readings:
         """The sensor readings that latents stand for, by modality."""
         return self._decoder.by_name(self._decoder(latents))
+
+    @torch.no_grad()
+    def draw(self, latents: Float[Tensor, "*batch latent"]) -> UInt8[np.ndarray, "*batch size size 3"]:
+        """The first camera's view of what latents stand for."""
+        return self.part("painter")(latents).cpu().numpy()
 
     @torch.no_grad()
     def forecast(self, state: State, actions: Any, level: float = 0.9, samples: int = 256, seed: int = 0) -> Forecast:
@@ -228,7 +275,7 @@ class WorldModel(nn.Module):
         require(self.config.sensors, "This model observes no sensors, so it has no readings to decode.")
         return self.part("decoder")
 
-    def _reaches(self, goal: Goal) -> Predicate | None:
+    def reaches(self, goal: Goal) -> Predicate | None:
         if goal is None or callable(goal):
             return goal
         target = (goal if isinstance(goal, State) else self.encode(goal)).latent

@@ -12,18 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plannable.data.transitions import Sink
 from plannable.model.checkpoint import load
 from plannable.model.inputs import Observation, checked_observation
 from plannable.model.rollouts import Predicate, holds
-from plannable.model.state import State
-from plannable.model.tuned import tuned
+from plannable.model.state import State, join_time
+from plannable.model.tuned import compile_between_products, tuned
 from plannable.model.world_model import WorldModel
 from plannable.planning.costs import Cost, CVaR, Hybrid, make_cost
+from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.mcts import MCTS
 from plannable.planning.planners import Planning, defaults, make_strategy
 from plannable.planning.policy import ChunkedPolicy, Plans
 from plannable.planning.problem import Candidates, Costs, Latents
 from plannable.planning.proposals import propose
+from plannable.planning.reporting import Reporter
 from plannable.planning.sampling import SamplingPlanner
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
@@ -32,6 +35,7 @@ from plannable.runtime.graphs import graphed
 STATUSES = np.array(["ok", "uncertain", "constraint"])
 CAREFUL_ITERATIONS, CAREFUL_SAMPLES = 2, 64
 REFUSAL_PENALTY, VIOLATION_PENALTY = 1e3, 1e5  # far above any cost, so they rank first
+LEAP, LEAP_PENALTY = 1.2, 2.0  # a chunk may cover this many times its steps by `reach`; the cost of each more
 FUTURES = 12  # sampled per candidate by a risk-aware agent
 
 
@@ -51,6 +55,10 @@ class Agent(ChunkedPolicy):
         *,
         constraint: Predicate | None = None,
         risk: float | None = None,
+        ledger: Sink | None = None,
+        keep_observations: bool = False,
+        chart: Chart | None = None,
+        guard: bool = True,
         cautious: bool = True,
         warm_start: bool = True,
         fast: bool = True,
@@ -60,7 +68,10 @@ class Agent(ChunkedPolicy):
         """
         `constraint` says which latents to keep out of. `risk` scores a plan by that worst share of its
         sampled futures. `cautious=False` ignores refusals. `warm_start` begins each search from the rest
-        of the last plan. `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler.
+        of the last plan. `chart` is whatever your code does to latents on their way to the cost, and `guard=False`
+        trusts it and the networks unchecked.
+        `ledger` is a ledger, a fleet or a client, which is told of every chunk.
+        `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler.
         """
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
         if risk and planner is None and make_strategy(None, model).subgoals:
@@ -69,7 +80,14 @@ class Agent(ChunkedPolicy):
         self.cautious, self.warm_start = cautious, warm_start
         sampling = isinstance(self.strategy.search, SamplingPlanner | None)
         needs_no_gradients = sampling or isinstance(self.strategy.search, MCTS)
-        super().__init__(model, tuned(model, compile) if fast and needs_no_gradients else model, seed)
+        tunable = fast and needs_no_gradients and model.config.encoder != "custom"
+        reporter = None if ledger is None else Reporter(model, ledger, keep_observations)
+        super().__init__(model, tuned(model, compile=False) if tunable else model, seed, reporter)
+        if guard:
+            check_networks(self._engine)
+            chart = chart and checked_chart(model, chart)
+        if tunable and compile:
+            compile_between_products(self._engine)
         cost = cost or defaults(model)[1]
         self.cost_name = cost if isinstance(cost, str) else "custom"
         self.cost = make_cost(cost, self._engine) if isinstance(cost, str) else cost
@@ -77,8 +95,13 @@ class Agent(ChunkedPolicy):
             not (isinstance(self.strategy.search, MCTS) and isinstance(self.cost, Hybrid)),
             "MCTS compares costs across batches, and `hybrid` is z-scored within one. Choose another cost.",
         )
+        self.cost = Charted(self.cost, chart) if chart else self.cost
+        # Passive episodes show what cannot be done, such as crossing a wall, but not what trying it does.
+        self._checks_leaps = model.config.predictor.null_action and self.cost_name == "reach"
         # A user's callables may wait for the device, which a CUDA graph cannot hold.
-        capturable = isinstance(cost, str) and sampling and constraint is None
+        capturable = (
+            isinstance(cost, str) and sampling and not (constraint or chart or model.config.encoder == "custom")
+        )
         searches = [partial(self._search, careful) for careful in (False, True)]
         self._quick, self._careful = (graphed(s, model.device, self._generator) if capturable else s for s in searches)
         self._goal: Tensor | None = None
@@ -151,7 +174,7 @@ class Agent(ChunkedPolicy):
             normal = self._engine.draw_noise((FUTURES, self.strategy.horizon), self._generator)
             cost, rows = CVaR(self.cost, self.risk), problem.rows // FUTURES
             problem = replace(problem, dynamics=partial(self._futures, normal), cost=cost, rows=rows)
-        if careful or self.constraint:
+        if careful or self.constraint or self._checks_leaps:
             problem = replace(problem, penalty=partial(self._penalty, careful))
         if careful and isinstance(planner, SamplingPlanner):
             samples, iterations = min(planner.samples, CAREFUL_SAMPLES), min(planner.iterations, CAREFUL_ITERATIONS)
@@ -183,6 +206,10 @@ class Agent(ChunkedPolicy):
         penalty = torch.zeros_like(candidates[:, :, 0, 0])
         if self.constraint:
             penalty += VIOLATION_PENALTY * holds(self.constraint, latents).flatten(2).float().mean(-1)
+        if self._checks_leaps:
+            path = join_time(start[0][:, None, -1:], latents.mean(2) if self.risk else latents)
+            needed = self._engine.part("reach")(path[:, :, :-1], path[:, :, 1:])
+            penalty += LEAP_PENALTY * (needed - LEAP * self.codec.block).relu().sum(-1)
         if careful:
             doubt = self._engine.doubt(State(*start), candidates, latents.mean(2) if self.risk else latents)
             penalty += REFUSAL_PENALTY * torch.where(doubt > 1, 1 + doubt.log(), 0).mean(-1)

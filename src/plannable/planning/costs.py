@@ -93,6 +93,13 @@ class CVaR:
         return costs.topk(math.ceil(self.share * costs.shape[-1])).values.mean(-1)
 
 
+def residuals_of(cost: Cost, latents: Latents, goal: Tensor) -> Residuals:
+    """A cost that offers none counts as one."""
+    if hasattr(cost, "residuals"):
+        return cost.residuals(latents, goal)
+    return torch.nn.functional.softplus(cost(latents, goal)).sqrt()[..., None]
+
+
 def _z_score(costs: Costs) -> Costs:
     fixed = costs.detach()  # through these statistics, the gradients of a batch would cancel
     return (costs - fixed.mean(1, keepdim=True)) / (fixed.std(1, keepdim=True, correction=0) + 1e-6)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from plannable.planning.costs import residuals_of
 from plannable.planning.problem import Candidates, Plan, Problem, check_settings, concatenate, one_hot_of
 
 Guess = Float[Tensor, "problems horizon chunk"]
@@ -80,10 +80,7 @@ class GaussNewton:
 
 
 def _residuals(problem: Problem, candidates: Candidates) -> Float[Tensor, "problems samples residuals"]:
-    latents = problem.predict(candidates)
-    if hasattr(problem.cost, "residuals"):
-        return problem.cost.residuals(latents, problem.goal)
-    return F.softplus(problem.cost(latents, problem.goal)).sqrt()[..., None]
+    return residuals_of(problem.cost, problem.predict(candidates), problem.goal)
 
 
 @torch.enable_grad()

@@ -1,5 +1,7 @@
 """What agents share: observations in, one raw action out per step, and a decision after every chunk."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
@@ -10,6 +12,7 @@ from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.planning.costs import Cost
 from plannable.planning.problem import Candidates, Dynamics, Problem
+from plannable.planning.reporting import Reporter
 from plannable.runtime.errors import require
 from plannable.runtime.graphs import graphed
 
@@ -24,8 +27,10 @@ class ChunkedPolicy:
     _plans: Plans | None
     _queue: list[np.ndarray]  # what remains of the chunk being followed
 
-    def __init__(self, model: WorldModel, engine: WorldModel, seed: int) -> None:
+    def __init__(self, model: WorldModel, engine: WorldModel, seed: int, reporter: Reporter | None = None) -> None:
         """`engine` does the computing: the model itself, or its tuned copy."""
+        self._reporter = reporter
+        self.surprise: Any = None  # of the last chunk, if it reports: a number, or for a batch an array
         self.model, self.codec, self.decisions = model, model.codec, 0
         self._engine, self._seed = engine, seed
         self._generator = torch.Generator(model.device)
@@ -40,13 +45,20 @@ class ChunkedPolicy:
             self._batch is None or batch == self._batch,
             f"The agent was reset with the batch shape {tuple(self._batch or ())}, not {tuple(batch)}.",
         )
+        if self._reporter:
+            self._reporter.see(flat)
         if not self._queue:
             latent = self._encode(flat)
             if self._state is None or self._plans is None:
                 self._state = State(latent[:, None], latent.new_zeros(len(latent), 0, self.model.config.chunk))
             else:
-                self._state = self._state.after(self._plans[:, 0], latent, self.model.config.predictor.history)
+                history = self.model.config.predictor.history
+                if self._reporter:
+                    path = self._state.after(self._plans[:, 0], latent, history + 1)
+                    self.surprise = self._reporter.report(path).reshape(batch)[()]
+                self._state = self._state.after(self._plans[:, 0], latent, history)
             self._batch, self._plans = batch, self._decide(self._state)
+            require(self._plans.isfinite().all(), "The plan holds NaN, so the model or the cost is damaged.")
             self.decisions += 1
             raw = (
                 self.codec.to_raw(self._plans[:, :1])
@@ -61,6 +73,8 @@ class ChunkedPolicy:
     def narrow(self, keep: Bool[np.ndarray, "problems"]) -> None:
         """Carry on with only some of a batch with one axis, such as the episodes that have not ended."""
         self._batch, self._queue = torch.Size([int(keep.sum())]), [actions[keep] for actions in self._queue]
+        if self._reporter:
+            self._reporter.narrow(keep)
         if self._state is not None and self._plans is not None:
             self._state, self._plans = self._state[torch.from_numpy(keep)], self._plans[torch.from_numpy(keep)]
 
@@ -70,6 +84,8 @@ class ChunkedPolicy:
     def _restart(self, batch: torch.Size | None) -> None:
         self._batch, self._state, self._plans, self._queue = batch, None, None, []
         self._generator.manual_seed(self._seed)
+        if self._reporter:
+            self._reporter.restart()
 
     def _encode(self, flat: dict[str, Tensor]) -> Float[Tensor, "problems latent"]:
         return self._encoder(*self._engine.prepare(flat))[0]

@@ -10,9 +10,10 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from plannable.audit.finding import Finding
 from plannable.runtime.files import staged_file
 
-BLUE, ORANGE, GREY = "#2563c9", "#d9730d", "#8a8f98"
+BLUE, ORANGE, GREEN, GREY = "#2563c9", "#d9730d", "#1a7f37", "#8a8f98"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ def picture(axes: Axes, caption: str) -> Picture:
     return Picture(buffer.getvalue(), caption)
 
 
-def write_report(path: Path, title: str, summary: Sequence[str], sections: Sequence[Section]) -> None:
+def write_report(
+    path: Path, title: str, summary: Sequence[str], sections: Sequence[Section], findings: Sequence[Finding] = ()
+) -> None:
     template = Environment(loader=PackageLoader("plannable.report"), autoescape=True).get_template("page.html")
     with staged_file(path) as staging:
-        staging.write_text(template.render(title=title, summary=summary, sections=sections), encoding="utf-8")
+        staging.write_text(
+            template.render(title=title, summary=summary, sections=sections, findings=findings), encoding="utf-8"
+        )

@@ -42,7 +42,7 @@ def landscape_section(model: WorldModel, costs: Sequence[str], goal: np.ndarray)
         "The cost of standing at each point, for the goal at the star. Lighter is cheaper. A planner can only "
         "go downhill, so a good cost slopes towards the door from everywhere in the other room."
     )
-    return Section("Cost landscapes", text, pictures)
+    return Section("The room, by cost", text, pictures)
 
 
 def race_section(worse: Result, better: Result) -> Section:

@@ -33,5 +33,5 @@ def naming(place: object) -> Iterator[None]:
 def optional_import(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ImportError:
-        raise PlannableError(f'This needs {module}. Install it with `pip install "plannable[{extra}]"`.') from None
+    except ModuleNotFoundError as error:
+        raise PlannableError(f'This needs {error.name}. Install it with `pip install "plannable[{extra}]"`.') from None

@@ -9,6 +9,7 @@ from plannable.model.config import MAX_CHUNKS
 from plannable.model.decoder import SensorDecoder
 from plannable.model.memory import Memory
 from plannable.model.noise import DROPOUT, NoiseHead
+from plannable.model.surprise import Surprise
 from plannable.model.uncertainty import Uncertainty
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import autocast
@@ -80,8 +81,7 @@ def remember(model: WorldModel, table: LatentTable) -> tuple[Memory, Uncertainty
     uncertainty = Uncertainty(model.action_block, model.config.action_width).to(model.device)
     tried = table.latents.new_full((len(table), model.config.action_width), UNTRIED)
     lows, highs, roughest = [], [], []
-    starts = table.starts(1)
-    for rows in (starts[~table.is_passive[starts]] if table.corpus.is_active.any() else starts).split(16_384):
+    for rows in table.acted_starts(1).split(16_384):
         chunks = table.chunks(rows).nan_to_num(0)
         steps = uncertainty.steps(chunks)
         tried[rows] = steps.mean(1)
@@ -90,7 +90,7 @@ def remember(model: WorldModel, table: LatentTable) -> tuple[Memory, Uncertainty
         roughest.append(uncertainty.roughness(chunks).max())
     uncertainty.tried_range.copy_(torch.stack([torch.stack(lows).amin(0), torch.stack(highs).amax(0)]))
     uncertainty.roughest.copy_(torch.stack(roughest).max())
-    lengths, episodes = torch.tensor(table.corpus.lengths), torch.tensor(table.corpus.numbers)
+    lengths, episodes = torch.tensor(table.corpus.lengths), torch.tensor(table.numbers)
     return Memory.build(table.latents, tried, table.actions, lengths, episodes), uncertainty
 
 
@@ -113,10 +113,20 @@ def calibrate(model: WorldModel, train: LatentTable, held: LatentTable) -> dict[
     signals = torch.cat([_signals(model, held, some) for some in rows.split(512)]).amax(1)
     uncertainty.limits.copy_(MARGIN * signals.quantile(QUANTILE, 0).clamp_min(1e-7))
     uncertainty.limits[-1].clamp_(min=RANGE_LIMIT)
-    if "decoder" in model.fitted and (sensed := held.with_sensors(model.config.sensors)):
+    if "decoder" in model.fitted and (sensed := held.having(model.config.sensors)):
         _calibrate_bands(model, sensed)
+    model.fitted["surprise"] = calibrate_surprise(model, held)
     refused = (signals > uncertainty.limits).any(1).float().mean().item()
     return {"ceiling": uncertainty.ceiling.item(), "refused": refused}
+
+
+@torch.no_grad()
+def calibrate_surprise(model: WorldModel, held: LatentTable) -> Surprise:
+    surprise = Surprise(held.history).to(model.device)
+    for frames in range(1, held.most_chunks(held.history) + 1):
+        rows = held.windows(frames + 1, affordable(model, 8192))
+        surprise.calibrate(frames, torch.cat([model.last_miss(held.state(some)) for some in rows.split(1024)]))
+    return surprise
 
 
 def _signals(model: WorldModel, table: LatentTable, rows: Int[Tensor, "n frames"]) -> Float[Tensor, "n chunks signals"]:

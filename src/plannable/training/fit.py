@@ -11,7 +11,6 @@ from torch import nn
 from plannable.data.corpus import Corpus, Data
 from plannable.data.store import OBSERVED
 from plannable.model import checkpoint
-from plannable.model.actions import ActionCodec
 from plannable.model.distances import DistanceHead
 from plannable.model.prior import ActionPrior
 from plannable.model.routes import Routes
@@ -22,6 +21,7 @@ from plannable.runtime.progress import Progress, silent
 from plannable.training.calibration import DecoderObjective, NoiseObjective, calibrate, remember
 from plannable.training.config import FitConfig
 from plannable.training.costs import ReachObjective, TaskObjective, TRMObjective, imagine
+from plannable.training.keepsakes import PainterObjective, anchored_again, choose_anchors
 from plannable.training.loop import Budget, Objective, Trainer
 from plannable.training.monitor import final_check
 from plannable.training.prior import PriorObjective
@@ -59,8 +59,7 @@ def fit(
     clock, model = Clock.start(config.minutes), checkpoint.load(path, device, fitted=False)
     with exclusive(Path(path)), torch.random.fork_rng([]):
         corpus = matched(model, data)
-        if model.action_codec is None and not model.config.predictor.null_action:
-            model.action_codec = ActionCodec.from_corpus(corpus, model.action_block).to(model.device)
+        model.adopt_actions(corpus)
         torch.manual_seed(config.seed)
         tables = encode_tables(model, *split_unseen(model, corpus), False, config, clock, progress)
         fit_parts(model, *tables, config, clock, progress)
@@ -109,17 +108,44 @@ def fit_parts(
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
     if not train.corpus.is_active.any():
         return
-    jobs = _jobs(model, train, steps)
-    remaining = sum(job.steps for job in jobs.values()) + RESERVE * steps
+    _train_parts(model, train, _jobs(model, train, steps), RESERVE * steps, config.seed, clock, progress)
+    model.fitted["anchors"] = choose_anchors(model, train.acted)
+    model.record["held_out"] |= calibrate(model, train.acted, held)
+    model.record["planning"] = choose_planning(model, held, min(clock.share(0.8), steps * TRIAL_SECONDS), progress)
+
+
+def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, steps: int, progress: Progress) -> None:
+    """Bring the parts that depend on the dynamics up to date with a new predictor, going on from where they are."""
+    limits = model.part("uncertainty").limits
+    model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
+    jobs = {name: job for name, job in _jobs(model, train, steps).items() if name in ("reach", "prior", "noise", "trm")}
+    for name in ("reach", "prior"):
+        jobs[name].part.load_state_dict(model.part(name).state_dict())
+    jobs["reach"].objective.get_submodule("target").load_state_dict(model.part("reach").state_dict())
+    _train_parts(model, train, jobs, 0, 0, Clock(math.inf), progress)
+    if "anchors" in model.fitted:
+        model.fitted["anchors"] = anchored_again(model, model.part("anchors"))
+    calibrate(model, train.acted, held)
+    model.part("uncertainty").limits.clamp_(min=limits)  # the weights have seen the old part of `held`
+
+
+def _train_parts(
+    model: WorldModel,
+    train: LatentTable,
+    jobs: dict[str, "_Job"],
+    reserve: float,
+    seed: int,
+    clock: Clock,
+    progress: Progress,
+) -> None:
+    remaining = sum(job.steps for job in jobs.values()) + reserve
     for name, job in jobs.items():
         model.fitted[name] = job.part
-        budget = Budget(math.ceil(job.steps), clock.share(job.steps / remaining))
-        Trainer(job.objective, job.learning_rate, job.weight_decay, config.seed).finish(budget, f"fit {name}", progress)
+        budget = Budget(math.ceil(job.steps), clock.share(max(job.steps / remaining, 1e-9)))
+        Trainer(job.objective, job.learning_rate, job.weight_decay, seed).finish(budget, f"fit {name}", progress)
         remaining -= job.steps
     model.eval().requires_grad_(False)
     model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
-    model.record["held_out"] |= calibrate(model, train.acted, held)
-    model.record["planning"] = choose_planning(model, held, min(clock.share(0.8), steps * TRIAL_SECONDS), progress)
 
 
 def default_steps(table: LatentTable) -> int:
@@ -142,10 +168,10 @@ def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
     reach = DistanceHead(latent, *((512, 2) if wide else (256, 0)), unit=20.0).to(model.device)
     prior = ActionPrior(latent, model.config.chunk, *((512, 3) if wide else (192, 2))).to(model.device)
     acted = table.acted
-    noise, imagined_acted = NoiseObjective(model, acted), imagined if acted is table else imagined[~table.is_passive]
+    noise = NoiseObjective(model, acted)
     jobs = {
         "reach": _Job(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 6e-3),
-        "prior": _Job(prior, PriorObjective(prior, acted, imagined_acted, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
+        "prior": _Job(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
         "noise": _Job(noise.head, noise, few, 4e-3),
     }
     for name, gap in (("trm", None), ("trm_shuffled", None), ("trm_short", SHORT_HORIZON * model.action_block)):
@@ -153,10 +179,17 @@ def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
         jobs[name] = _Job(head, TRMObjective(head, table, imagined, gap, name == "trm_shuffled"), few, 1e-3)
     if acted.states is not None:
         head = DistanceHead(latent).to(model.device)
-        jobs["task"] = _Job(head, TaskObjective(head, acted, imagined_acted), max(few, steps / 10), 2e-3)
-    if model.config.sensors and (sensed := table.with_sensors(model.config.sensors)):
+        jobs["task"] = _Job(
+            head,
+            TaskObjective(head, acted, imagined if acted is table else imagine(model, acted)),
+            max(few, steps / 10),
+            2e-3,
+        )
+    if model.config.sensors and (sensed := table.having(model.config.sensors)):
         decoder = DecoderObjective(model, sensed, model.config.sensors)
         jobs["decoder"] = _Job(decoder.head, decoder, 1.5 * few, 4e-3)
+    if painter := PainterObjective.of(model, table):
+        jobs["painter"] = _Job(painter.head, painter, few, 3e-3)
     return jobs
 
 

@@ -15,7 +15,7 @@ class PriorObjective(HeadObjective):
         self, prior: ActionPrior, table: LatentTable, imagined: Float[Tensor, "rows latent"], batch: int
     ) -> None:
         super().__init__(table, imagined, batch)
-        self.prior, self.starts = prior, table.starts(1)
+        self.prior, self.starts = prior, table.acted_starts(1)
 
     def forward(self) -> Losses:
         table, rows = self.table, draw(self.starts, self.batch)

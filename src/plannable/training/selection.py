@@ -7,6 +7,7 @@ unless another is clearly better on the same goals.
 A system with momentum skips the trial: the learned costs and the prior see one frame, and so no velocity.
 """
 
+import math
 import time
 from typing import Any
 
@@ -38,7 +39,9 @@ def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progre
     trials, chosen = {}, FALLBACK
     for index, (planner, cost) in enumerate(CANDIDATES):
         progress("choose planner", index / len(CANDIDATES), f"{planner} with {cost}")
-        reached = _trial(Agent(model, cost, planner, cautious=False, compile=False), state, goals, chunks, deadline)
+        reached = _trial(
+            Agent(model, cost, planner, cautious=False, guard=False, compile=False), state, goals, chunks, deadline
+        )
         if reached is None:
             break
         trials[planner, cost] = reached
@@ -53,6 +56,16 @@ def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progre
     return {"planner": chosen[0], "cost": chosen[1], "imagined_success": rates}
 
 
+@torch.no_grad()
+def imagined_success(model: WorldModel, held: LatentTable) -> Tensor:
+    """Of the model's default agent, on later frames of held-out episodes."""
+    rows = held.windows(held.most_chunks(5) + 1, GOALS)
+    budgets, agent = torch.full_like(rows[:, 0], 2 * rows.shape[1]), Agent(model, cautious=False, compile=False)
+    reached = _trial(agent, held.state(rows[:, :1]), held.latents[rows[:, -1]], budgets, math.inf)
+    assert reached is not None
+    return reached.float().mean()
+
+
 def _has_momentum(model: WorldModel, held: LatentTable) -> bool:
     """Whether the frames before the present one at least halve the error of a rollout."""
     known = model.config.predictor.history
@@ -60,7 +73,9 @@ def _has_momentum(model: WorldModel, held: LatentTable) -> bool:
         return False
     rows = held.windows(known + 3, 256)
     chunks, future = held.chunks(rows[:, known - 1 : -1]), held.latents[rows[:, known:]]
-    full, single = (mse_loss(model.predict(held.state(rows[:, first:known]), chunks), future) for first in (0, known - 1))
+    full, single = (
+        mse_loss(model.predict(held.state(rows[:, first:known]), chunks), future) for first in (0, known - 1)
+    )
     return bool(full < single / 2)
 
 

@@ -29,15 +29,21 @@ def encode_rows(
     """The latents. A model that fills in modalities gives a second view, as goals: half leave some out."""
     latents, encoder = [], model.encoder
     for block in np.array_split(rows, math.ceil(len(rows) / _rows_per_call(model, corpus))):
-        flat = {name: torch.from_numpy(column.take(block)) for name, column in corpus.observations.items()}
-        views = [torch.from_numpy(corpus.has([OBSERVED + name for name in encoder.named], block)).to(model.device)]
-        if model.config.fills:
-            views.append(views[0].where(torch.rand(len(block), 1, device=model.device) < 0.5, some_of(views[0])))
-        with autocast(model.device, None if model.config.encoder != "conv" else torch.float32):
-            inputs = [x.to(model.device) for x in flat.values()] if is_prepared else model.prepare(flat)
+        with autocast(model.device, None if model.config.encoder in ("vit", "dino") else torch.float32):
+            inputs = prepared_rows(model, corpus, block, is_prepared)
+            if not model.config.fills:
+                latents.append(encoder(*inputs)[None])
+                continue
+            held = torch.from_numpy(corpus.has([OBSERVED + name for name in encoder.named], block)).to(model.device)
+            fewer = held.where(torch.rand(len(block), 1, device=model.device) < 0.5, some_of(held))
             features = encoder.features(*inputs)
-            latents.append(torch.stack([encoder.fuse(features, present) for present in views]))
+            latents.append(torch.stack([encoder.fuse(features, present) for present in (held, fewer)]))
     return torch.cat(latents, 1)
+
+
+def prepared_rows(model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"], is_prepared: bool) -> list[Tensor]:
+    flat = {name: torch.from_numpy(column.take(rows)) for name, column in corpus.observations.items()}
+    return [x.to(model.device) for x in flat.values()] if is_prepared else model.prepare(flat)
 
 
 def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
@@ -48,7 +54,9 @@ def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
 class LatentTable:
     """Rows are the frames of `corpus`, packed in the order of its episodes."""
 
-    def __init__(self, model: WorldModel, corpus: Corpus, views: Float[Tensor, "views rows latent"]) -> None:
+    def __init__(
+        self, model: WorldModel, corpus: Corpus, views: Float[Tensor, "views rows latent"], is_prepared: bool = False
+    ) -> None:
         def on_device(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(model.device)
 
@@ -59,11 +67,15 @@ class LatentTable:
             model,
             views,
         )
-        self.latents, self.goals = views[0], views[-1]
+        self.latents, self.goals, self.is_prepared = views[0], views[-1], is_prepared
         self.history = model.config.predictor.history
         rows, ends = corpus.rows(), corpus.lengths.cumsum()
         self.actions = on_device(corpus.actions.take(rows))
         self.is_passive = on_device(np.repeat(~corpus.is_active, corpus.lengths))
+        self.is_exact, self.numbers = (
+            torch.ones_like(self.is_passive),
+            corpus.numbers,
+        )  # which a ledger's table replaces
         logs_state = corpus.state is not None and corpus.has([STATE], corpus.starts).all()
         self.states = on_device(corpus.state.take(rows)) if logs_state and corpus.state else None
         self.first = on_device(np.repeat(ends - corpus.lengths, corpus.lengths))  # row of each row's episode
@@ -73,14 +85,17 @@ class LatentTable:
         if episodes.all():
             return self
         rows = torch.from_numpy(np.repeat(episodes, self.corpus.lengths))
-        return LatentTable(self._model, self.corpus.where(episodes), self._views[:, rows])
+        table = LatentTable(self._model, self.corpus.where(episodes), self._views[:, rows], self.is_prepared)
+        table.is_exact, table.numbers = self.is_exact[rows], self.numbers[episodes]
+        return table
 
     @functools.cached_property
     def acted(self) -> "LatentTable":
         """The episodes that have actions, or all if none has."""
         return self.where(self.corpus.is_active) if self.corpus.is_active.any() else self
 
-    def with_sensors(self, names: Iterable[str]) -> "LatentTable | None":
+    def having(self, names: Iterable[str]) -> "LatentTable | None":
+        """The episodes that have all of these modalities."""
         holders = np.asarray(self.corpus.has([OBSERVED + name for name in names], self.corpus.starts).all(1))
         return self.where(holders) if holders.any() else None
 
@@ -107,17 +122,26 @@ class LatentTable:
             if time.monotonic() > deadline:
                 progress("encode frames", 1.0, f"{count} of {len(order)} episodes, as time allows")
                 break
-        return cls(model, corpus.select(order[:count]), views[:, :filled])
+        return cls(model, corpus.select(order[:count]), views[:, :filled], is_prepared)
 
     def __len__(self) -> int:
         return len(self.latents)
 
+    def stored_rows(self, rows: Int[Tensor, "n"]) -> Int[np.ndarray, "n"]:
+        """Where rows of the table lie in the corpus's columns."""
+        return self.corpus.rows()[rows.cpu().numpy()]
+
     def starts(self, chunks: int) -> Int[Tensor, "n"]:
         """Every row that `chunks` more chunks follow in its episode."""
         rows = torch.arange(len(self), device=self.last.device)
-        rows = rows[rows + chunks * self.block <= self.last]
+        rows = rows[(rows + chunks * self.block <= self.last) & self.is_exact]
         require(len(rows), f"No episode lasts {chunks * self.block} steps. Bring longer episodes.")
         return rows
+
+    def acted_starts(self, chunks: int) -> Int[Tensor, "n"]:
+        """Those of `starts` whose actions are known, or all if none are."""
+        starts = self.starts(chunks)
+        return known if len(known := starts[~self.is_passive[starts]]) else starts
 
     def most_chunks(self, wanted: int) -> int:
         return max(1, min(wanted, (int(self.corpus.lengths.max()) - 1) // self.block))

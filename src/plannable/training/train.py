@@ -94,7 +94,7 @@ def build_model(corpus: Corpus, config: TrainConfig, recipe: Recipe) -> WorldMod
 
     torch.manual_seed(config.seed)
     modalities = {name: shape(column.row_shape) for name, column in corpus.observations.items()}
-    audio, text = (tuple(name for name, kind in corpus.kinds.items() if kind == k) for k in ("audio", "text"))
+    audio, text = corpus.of_kind("audio"), corpus.of_kind("text")
     inputs = sum(map(math.prod, modalities.values()))
     architecture = ModelConfig(
         modalities,

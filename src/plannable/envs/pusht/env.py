@@ -10,6 +10,7 @@ from plannable.envs.pusht.physics import Worlds
 from plannable.envs.pusht.play import Demonstrations, scripted
 from plannable.envs.simulator import Actions, Behaviour, Simulator, SimulatorEnv, States
 
+TOLERANCE = 20  # px
 SCRIPTED_SHARE = 0.25  # of the episodes, when there are demonstrations
 
 
@@ -19,6 +20,7 @@ class PushT(Simulator):
     action_space = ActionSpace((-1.0, -1.0), (1.0, 1.0))
     state_names = ("agent x", "agent y", "block x", "block y", "block angle", "agent vx", "agent vy")
     velocities = 2
+    distance_unit = "px"
     slow = True
 
     def __init__(self, demonstrations: Demonstrations | None = None) -> None:
@@ -43,8 +45,10 @@ class PushT(Simulator):
         return draw(states, size)
 
     def reached(self, states: States, goals: States) -> Bool[np.ndarray, "n"]:
-        turn = np.abs((states[:, 4] - goals[:, 4] + np.pi) % (2 * np.pi) - np.pi)
-        return (np.linalg.norm(states[:, :4] - goals[:, :4], axis=1) < 20) & (turn < np.pi / 9)
+        return np.asarray((_gaps(states, goals) < TOLERANCE).all(0))
+
+    def distance(self, states: States, goals: States) -> np.ndarray:
+        return np.linalg.norm(_gaps(states, goals), axis=0)
 
     def is_worth_reaching(self, starts: States, goals: States) -> Bool[np.ndarray, "n"]:
         return np.linalg.norm(starts[:, 2:4] - goals[:, 2:4], axis=1) > 30
@@ -58,6 +62,12 @@ class PushT(Simulator):
             return states, play
         (logged, replay), own = self.demonstrations.begin(count, rng), rng.random((count, 1)) < SCRIPTED_SHARE
         return np.where(own, states, logged), lambda now: np.where(own, play(now), replay(now))
+
+
+def _gaps(states: States, goals: States) -> np.ndarray:
+    """Of the positions as one 4-vector, and of the angle, in which π/9 counts as TOLERANCE."""
+    turn = np.abs((states[:, 4] - goals[:, 4] + np.pi) % (2 * np.pi) - np.pi)
+    return np.stack([np.linalg.norm(states[:, :4] - goals[:, :4], axis=1), turn * TOLERANCE / (np.pi / 9)])
 
 
 class PushTEnv(SimulatorEnv):

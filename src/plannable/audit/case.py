@@ -1,0 +1,117 @@
+"""The evidence that the checks share, gathered once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import gymnasium as gym
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from plannable.audit.pools import Pool, logged_pool
+from plannable.audit.worlds import World, make_world
+from plannable.data.corpus import Corpus, Data
+from plannable.model.errors import LinearProbe
+from plannable.model.state import State
+from plannable.model.world_model import WorldModel
+from plannable.planning.costs import Cost, make_cost
+from plannable.planning.guard import Chart
+from plannable.planning.planners import defaults
+from plannable.runtime.errors import require
+from plannable.runtime.progress import Progress, silent
+from plannable.training.calibration import affordable, remember
+from plannable.training.fit import HELD_OUT, matched
+from plannable.training.table import LatentTable
+
+FRAMES, HELD_FRAMES = 40_000, 10_000
+ENCODING_SECONDS = 40.0
+CHUNKS, WINDOWS = 5, 2048
+COMPARED_COSTS = ("latent", "trm", "hybrid", "reach", "task")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: WorldModel
+    corpus: Corpus
+    train: LatentTable  # what probes are fitted on
+    held: LatentTable  # and what is measured
+    is_unseen: bool  # whether the model is known not to have trained on `held`
+    cost: str  # the one that is judged
+    chart: Chart | None
+    world: World | None
+    seed: int
+    progress: Progress
+
+    @classmethod
+    def gather(
+        cls,
+        model: WorldModel,
+        data: Data,
+        *,
+        env: str | gym.Env | None = None,
+        suite: str | None = None,
+        cost: str | None = None,
+        chart: Chart | None = None,
+        seed: int = 0,
+        progress: Progress = silent,
+    ) -> "Case":
+        """What the model lacks for the audit is made on a copy."""
+        require(env is not None or suite is None, "--suite needs --env.")
+        require(seed >= 0, f"--seed must not be negative, but is {seed}.")
+        corpus, model = matched(model, data).acted(), model.fork()
+        model.adopt_actions(corpus)
+        cost = cost or defaults(model)[1]
+        make_cost(cost, model)
+        world = None if env is None else make_world(model, env, suite, seed)
+        span = model.action_block * (model.config.predictor.history + 1)
+        seen, unseen = corpus.partition(model.record.get("train_keys", ()))
+        if len(seen) and (unseen.lengths > span).any():
+            train, held, is_unseen = seen, unseen, True
+        else:
+            train, held = corpus.split(2 * HELD_OUT, span)
+            is_unseen = "train_keys" in model.record and not len(seen)
+        torch.manual_seed(seed)
+        tables = [
+            LatentTable.encode(
+                model, part.where(part.lengths > span).at_most(frames), False, ENCODING_SECONDS / 2, progress
+            )
+            for part, frames in ((train, FRAMES), (held, HELD_FRAMES))
+        ]
+        if "memory" not in model.fitted:
+            model.fitted["memory"] = remember(model, tables[0])[0]
+        return cls(model, corpus, tables[0], tables[1], is_unseen, cost, chart, world, seed, progress)
+
+    @cached_property
+    def windows(self) -> Int[Tensor, "n frames"]:
+        """Held-out rows, a chunk apart: a history, and up to 5 chunks more."""
+        chunks = self.held.most_chunks(self.known - 1 + CHUNKS)
+        return self.held.windows(chunks + 1, affordable(self.model, WINDOWS))
+
+    @property
+    def known(self) -> int:
+        return self.model.config.predictor.history
+
+    @cached_property
+    def start(self) -> State:
+        return self.held.state(self.windows[:, : self.known])
+
+    @cached_property
+    def chunks(self) -> Float[Tensor, "n chunks chunk"]:
+        """The logged actions that follow `start`."""
+        return self.held.chunks(self.windows[:, self.known - 1 : -1])
+
+    @cached_property
+    def probe(self) -> LinearProbe | None:
+        return None if self.train.states is None else LinearProbe(self.train.latents, self.train.states)
+
+    @cached_property
+    def costs(self) -> dict[str, Cost]:
+        """The judged cost, and the others that the model has."""
+        others = [
+            name for name in COMPARED_COSTS if name == "latent" or name.replace("hybrid", "trm") in self.model.fitted
+        ]
+        return {name: make_cost(name, self.model) for name in (self.cost, *others)}
+
+    @cached_property
+    def pool(self) -> Pool | None:
+        return self.world.pool() if self.world else logged_pool(self.model, self.train, self.held)

@@ -1,0 +1,146 @@
+"""Whether the hand-off to the planner is sound, and how small a twist of it would change the planner's mind."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from plannable.audit.case import Case
+from plannable.audit.finding import Finding
+from plannable.audit.pools import Pool
+from plannable.audit.twists import Twist, plane_through, random_twist
+from plannable.planning.agent import Agent
+from plannable.planning.costs import Cost
+from plannable.planning.guard import Chart, Charted, DistortedHandOff, check_networks, checked_chart
+from plannable.planning.sampling import CEM
+
+BUDGETS = (1e-4, 1e-3, 1e-2, 1e-1)  # of displacement, as shares of E‖z‖²
+RIVALS = 8  # candidates of a problem. Among many more, some pair is always all but tied
+RANDOM_TWISTS, AIMED_PROBLEMS = 24, 12
+WIDTHS = (0.03, 0.3)  # of an aimed twist's shell, in deviations of ‖z‖²
+STRENGTHS = np.pi * np.geomspace(1e-3, 1, 16)
+STRESSED_COSTS = ("latent", "trm", "hybrid", "reach")
+SEARCH = CEM(64, 2, 8)
+CLOSED_LOOP_SECONDS = 25.0
+
+
+@dataclass(frozen=True)
+class Flip:
+    twist: Twist
+    displacement: float  # as a share of E‖z‖²
+    problem: int
+
+
+def check_gauge(case: Case) -> Finding:
+    figures: dict[str, Any] = {}
+    plots: dict[str, Any] = {}
+    summary = "The hand-off to the planner is sound."
+    if case.pool is not None and case.model.config.latent > 1:
+        figures, plots = stress_test(case, rivals(case.pool))
+        if (smallest := figures["smallest_flip"]) is not None:
+            summary += (
+                f" It matters: a twist that keeps N(0, I) and displaces {smallest:.1g} of a latent's squared length "
+                f"would flip the choice of the cost “{case.cost}” in the median problem."
+            )
+    try:
+        check_networks(case.model)
+        if case.chart:
+            checked_chart(case.model, case.chart)
+    except DistortedHandOff as refusal:
+        cause, fix = str(refusal).rsplit(". ", 1)
+        return Finding("gauge", "fail", f"{cause}.", figures, "twisted hand-off", fix, plots=plots)
+    if "anchors" in case.model.fitted or case.model.config.encoder == "custom":
+        return Finding("gauge", "pass", summary, figures, plots=plots)
+    summary = summary.replace(
+        "The hand-off to the planner is sound.", "The model has no anchors to guard its networks."
+    )
+    return Finding("gauge", "warn", summary, figures, "no anchors", "plannable fit MODEL DATA", plots=plots)
+
+
+def rivals(pool: Pool) -> Pool:
+    return replace(pool, predicted=pool.predicted[:, :RIVALS], truth=pool.truth[:, :RIVALS])
+
+
+def flipped(pool: Pool, cost: Cost, chart: Chart) -> Bool[np.ndarray, "problems"]:
+    return pool.scores(Charted(cost, chart)).argmin(1) != pool.scores(cost).argmin(1)
+
+
+def smallest_flip(pool: Pool, cost: Cost, problem: int, spread: float) -> Flip | None:
+    """Aim at the shells of the winner, the runner-up and the goal, in the plane of each and its way to the goal."""
+    paths, goal = pool.predicted[problem], pool.goal[problem]
+    order = cost(paths[None], goal[None])[0].argsort()
+    first, second = paths[order[:2], -1]
+    aims = [(first, goal), (second, goal), (goal, second)]
+    twists = [
+        Twist(plane_through(point, towards), float(point.square().sum()), width * spread, sign)
+        for point, towards in aims
+        for width in WIDTHS
+        for sign in (-1.0, 1.0)
+    ]
+    found = []
+    for twist in twists:
+        ladder = [replace(twist, strength=strength) for strength in STRENGTHS.tolist()]
+        choices = cost(torch.stack([t(paths) for t in ladder]), torch.stack([t(goal) for t in ladder])).argmin(1)
+        if (changed := choices != order[0]).any():
+            least = ladder[int(changed.int().argmax())]
+            found.append(Flip(least, least.displacement() / len(goal), problem))
+    return min(found, key=lambda flip: flip.displacement, default=None)
+
+
+def stress_test(case: Case, pool: Pool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For each cost: the smallest flips, and at each budget the one twist that harms most choices at once."""
+    rng, latents = np.random.default_rng(case.seed), case.held.latents
+    spread = float(latents.square().sum(1).std()) + 1e-9
+    drawn = [random_twist(latents, rng) for _ in range(RANDOM_TWISTS)]
+    scaled = [[twist.within(budget * latents.shape[1]) for twist in drawn] for budget in BUDGETS]
+    costs = {name: cost for name, cost in case.costs.items() if name in (case.cost, *STRESSED_COSTS)}
+    results: dict[str, dict[str, Any]] = {}
+    flips, worst = {}, {}
+    for name, cost in costs.items():
+        case.progress("audit", 0.4, f"twisting {name}")
+        flips[name] = [smallest_flip(pool, cost, i, spread) for i in range(min(AIMED_PROBLEMS, len(pool.goal)))]
+        least = np.array([flip.displacement if flip else np.inf for flip in flips[name]])
+        harms = [[pool.judge(Charted(cost, twist))["chosen_distance"] for twist in twists] for twists in scaled]
+        worst[name] = [twists[np.argmax(harm)] for twists, harm in zip(scaled, harms, strict=True)]
+        results[name] = {
+            "smallest_flip": float(np.sort(least)[len(least) // 2]),
+            "flippable": [(least <= budget).mean() for budget in BUDGETS],
+            "flipped_by_one_twist": [flipped(pool, cost, twist).mean() for twist in worst[name]],
+        }
+    if case.world:
+        _close_the_loop(case, worst, results)
+    smallest = results[case.cost]["smallest_flip"]
+    figures = {"smallest_flip": smallest if np.isfinite(smallest) else None, "budgets": BUDGETS, "costs": results}
+    examples = sorted(filter(None, flips["latent"]), key=lambda flip: flip.displacement)
+    return figures, {"example": _example(pool, examples[len(examples) * 3 // 4])} if examples else {}
+
+
+def _close_the_loop(case: Case, worst: dict[str, list[Twist]], results: dict[str, dict[str, Any]]) -> None:
+    """Success with no twist and then at each budget, with the guard off, for as many costs as time allows."""
+    assert case.world is not None
+    deadline = time.monotonic() + CLOSED_LOOP_SECONDS
+    for done, (name, twists) in enumerate(worst.items()):
+        rates = []
+        for twist in (None, *twists):
+            if time.monotonic() > deadline:
+                break
+            case.progress("audit", 0.5 + 0.4 * done / len(worst), f"closed loop with {name}")
+            agent = Agent(case.model, name, SEARCH, chart=twist, guard=False, cautious=False, compile=False)
+            rates.append(asdict(case.world.success(agent)))
+        results[name]["success"] = rates
+
+
+def _example(pool: Pool, flip: Flip) -> dict[str, Twist | Tensor]:
+    """The two endpoints that a twist makes the `latent` cost swap, and their goal."""
+    ends, goal = pool.predicted[flip.problem, :, -1].cpu(), pool.goal[flip.problem].cpu()
+    better, worse = (ends[(chart(ends) - chart(goal)).square().sum(1).argmin()] for chart in (torch.clone, flip.twist))
+    return {
+        "twist": replace(flip.twist, planes=flip.twist.planes.cpu()),
+        "better": better,
+        "worse": worse,
+        "goal": goal,
+    }

@@ -1,0 +1,76 @@
+"""What a robot did and what followed, as latents. These records need no torch, so that a client can make them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from plannable.data.episode import PIXELS
+
+DIVERGENT, ANOMALOUS = 1.7, 3.0  # surprises: one normal transition in 50 passes the first, and one in 1,000 the second
+
+Frames = Mapping[str, Shaped[np.ndarray, "block+1 ..."]]
+
+
+@dataclass(frozen=True)
+class Trail:
+    """Latents a chunk apart, oldest first, and the raw actions between them."""
+
+    latents: Float[np.ndarray, "*batch frames latent"]
+    actions: Float[np.ndarray, "*batch frames-1 block action"]
+
+    @property
+    def latent(self) -> Float[np.ndarray, "*batch latent"]:
+        return self.latents[..., -1, :]
+
+    def after(
+        self, chunk: Float[np.ndarray, "*batch block action"], latent: Float[np.ndarray, "*batch latent"]
+    ) -> "Trail":
+        latents = np.concatenate([self.latents, latent[..., None, :]], -2, dtype=np.float32)
+        return Trail(latents, np.concatenate([self.actions, chunk[..., None, :, :]], -3, dtype=np.float32))
+
+    def last(self, frames: int) -> "Trail":
+        dropped = max(0, self.latents.shape[-2] - frames)
+        return Trail(self.latents[..., dropped:, :], self.actions[..., dropped:, :, :])
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """In each trail the last chunk is the transition (z, a, z′). Earlier ones are its history."""
+
+    encoder: str  # the fingerprint under which the latents were made
+    episodes: Sequence[str]
+    steps: Int[np.ndarray, "n"]  # chunks since the episode began
+    trails: Trail  # with one batch axis
+    observations: Sequence[Frames] | None = None  # of the whole chunk, with both ends
+    surprise: Float[np.ndarray, "n"] | None = None
+
+    def scored(self, surprise: Float[np.ndarray, "n"]) -> "Transitions":
+        return replace(self, surprise=surprise)
+
+
+class Sink(Protocol):
+    """Where an agent reports: a ledger, a fleet or a server's client."""
+
+    def submit(self, transitions: Transitions) -> object: ...
+
+
+def by_name(observation: Any, modalities: Sequence[str]) -> dict[str, np.ndarray]:
+    """A copy, since a camera's driver may write its next frame into the same buffer."""
+    named = (
+        observation
+        if isinstance(observation, Mapping)
+        else {modalities[0] if len(modalities) == 1 else PIXELS: observation}
+    )
+    return {
+        name: np.array(values.cpu() if hasattr(values, "cpu") else values)
+        for name, values in named.items()
+        if values is not None
+    }
+
+
+def stacked(observations: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    names = [name for name in observations[0] if all(name in each for each in observations)]
+    return {name: np.stack([each[name] for each in observations]) for name in names}

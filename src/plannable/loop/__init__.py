@@ -1,0 +1,1 @@
+"""Predict, act, observe, update: verification, the ledger, updating and imagination."""

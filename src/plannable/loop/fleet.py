@@ -1,0 +1,193 @@
+"""The whole loop in one process: a model that many robots use, report to and improve. Arrays are NumPy's."""
+
+import threading
+import time
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from plannable.data.transitions import Trail, Transitions
+from plannable.loop.experience import Experience
+from plannable.loop.interface import Decision, Profile, Receipt
+from plannable.loop.ledger import LOCAL, Ledger
+from plannable.loop.updating import Update, update
+from plannable.loop.verification import Atlas, Region, as_state, surprises
+from plannable.loop.versions import Versions
+from plannable.model.checkpoint import load
+from plannable.model.inputs import Observation, checked_actions, checked_observation
+from plannable.model.world_model import WorldModel
+from plannable.runtime.errors import require
+from plannable.runtime.files import StrPath, exclusive
+from plannable.runtime.progress import Progress, silent
+from plannable.training.calibration import affordable, calibrate_surprise
+
+RANKED, TRAINED_ON = 10_000, 200_000  # the latest transitions
+LARGEST = 1e4  # of a latent's values, which are near 1
+
+
+class Fleet:
+    """`folder`, by default `<model>.fleet`, holds the ledger and the updates. The model itself is only read."""
+
+    def __init__(
+        self,
+        model: StrPath,
+        folder: StrPath | None = None,
+        *,
+        trusted: Collection[str] = (LOCAL,),
+        device: str = "auto",
+        **options: Any,
+    ) -> None:
+        """A `trusted` contributor's word alone shows that the world has changed. `options` go to the agent."""
+        base, self.trusted = load(model, device), set(trusted)
+        self.folder = Path(folder or f"{Path(model).resolve()}.fleet")
+        self.profile = Profile(
+            base.fingerprint(),
+            list(base.config.modalities),
+            base.config.latent,
+            base.action_block,
+            base.config.predictor.history,
+            base.codec.space,
+        )
+        if "surprise" not in base.fitted:  # format version 1
+            base.fitted["surprise"] = calibrate_surprise(base, Experience.remembered(base).table(base).acted)
+        with ExitStack() as stack:
+            stack.enter_context(exclusive(self.folder / "versions"))
+            self.ledger = Ledger(self.folder / "ledger.sqlite")
+            stack.callback(self.ledger.close)
+            self.ledger.expect(
+                self.profile.encoder, [[base.config.latent], [base.action_block, len(base.codec.space.low)]]
+            )
+            self.versions, self.atlas = Versions(base, self.ledger, self.folder, options), Atlas(base)
+            self.close = stack.pop_all().close
+        self._planning, self._changing = threading.Lock(), threading.RLock()
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def model(self) -> WorldModel:
+        """The version in use."""
+        return self.versions.current.model
+
+    def encode(self, observation: Observation) -> Trail:
+        return self.profile.at(self.model.encode(observation).latent.cpu().numpy())
+
+    def check(self, trail: Trail, most_frames: int) -> None:
+        latents, actions, profile = trail.latents, trail.actions, self.profile
+        require(
+            latents.ndim >= 2
+            and latents.size
+            and latents.shape[-2] <= most_frames
+            and latents.shape[-1] == profile.latent,
+            f"Latents must have the shape (..., 1 to {most_frames}, {profile.latent}), not {latents.shape}.",
+        )
+        wanted = (*latents.shape[:-2], latents.shape[-2] - 1, profile.action_block, len(profile.space.low))
+        require(
+            actions.shape == wanted,
+            f"The actions between those latents must have the shape {wanted}, not {actions.shape}.",
+        )
+        require((np.abs(latents) < LARGEST).all(), f"Latents must be finite and below {LARGEST:,.0f}.")
+        if actions.size:
+            checked_actions(actions, profile.space, profile.action_block)
+
+    @torch.no_grad()
+    def plan(
+        self,
+        state: Trail,
+        goal: Float[np.ndarray, "*batch latent"],
+        committed: Float[np.ndarray, "*batch block action"] | None = None,
+        previous: Float[np.ndarray, "*batch steps action"] | None = None,
+    ) -> Decision:
+        """From `state`, or from where the `committed` chunk will lead. `previous` is the last plan, to start from."""
+        version, batch = self.versions.current, state.latents.shape[:-2]
+        model, agent, count = version.model, version.agent, int(np.prod(batch))
+        start = as_state(
+            model, Trail(*(x.reshape(count, *x.shape[len(batch) :]) for x in (state.latents, state.actions)))
+        )
+        lost = np.zeros(count, bool)
+        if committed is not None:
+            chunk, lost = model.chunks(committed).view(count, 1, -1), model.is_unfamiliar(start.latent).cpu().numpy()
+            start = start.after(chunk[:, 0], model.predict(start, chunk)[:, 0], self.profile.history)
+        guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
+        guess = guess if guess is not None and guess.shape[1] == agent.strategy.horizon else None
+        with self._planning:
+            plans, statuses = agent.plan(start, torch.tensor(goal, device=model.device).view(count, -1), guess)
+        actions = model.codec.to_raw(plans).cpu().numpy()
+        statuses = np.where(lost & (statuses == "ok"), "uncertain", statuses).reshape(batch)
+        return Decision(
+            actions.reshape(*batch, *actions.shape[1:]), statuses if batch else str(statuses), version.number
+        )
+
+    def submit(self, transitions: Transitions, contributor: str = LOCAL) -> Receipt:
+        """Verify them afresh, whatever they say of themselves, and store them."""
+        model, trails = self.model, transitions.trails
+        self.check(trails, self.profile.history + 1)
+        require(
+            trails.latents.ndim == 3 and trails.latents.shape[1] > 1,
+            "Transitions need latents of the shape (n, 2 or more, latent).",
+        )
+        counts = {
+            len(transitions.episodes),
+            len(transitions.steps),
+            len(trails.latents),
+            len(transitions.observations or transitions.steps),
+        }
+        require(len(counts) == 1, "There must be as many episodes, steps and observations as transitions.")
+        for frames in transitions.observations or ():
+            require(
+                checked_observation(frames, model.config)[1] == (model.action_block + 1,),
+                f"Each transition's observations need {model.action_block + 1} frames.",
+            )
+        surprise = model.surprise_of(as_state(model, trails)).cpu().numpy()
+        return Receipt(self.ledger.submit(transitions.scored(surprise), contributor), surprise)
+
+    def priorities(self, count: int = 10) -> list[Region]:
+        """The regions where the version in use diverges most from recent reports."""
+        model = self.model
+        log = self.ledger.recent(affordable(model, RANKED))
+        return self.atlas.rank(log, surprises(model, log), self.trusted)[:count]
+
+    def update(self, steps: int = 1500, progress: Progress = silent) -> Update:
+        """Train a candidate, and swap it in if it passes. Other threads carry on meanwhile."""
+        with self._changing:
+            seen = len(self.ledger)
+            outcome = update(
+                self.versions.base, self.model, self.ledger.recent(TRAINED_ON), self.trusted, steps, progress
+            )
+            if outcome.model is not None:
+                self.versions.promote(outcome.model, outcome.contributors)
+            summary = {"promoted": outcome.model is not None, "reason": outcome.reason, "suspects": outcome.suspects}
+            checks = [
+                {**asdict(check), "value": min(check.value, 1e30), "passed": check.passed} for check in outcome.checks
+            ]
+            self.ledger.set_note("last_update", {**summary, "checks": checks, "time": time.time(), "transitions": seen})
+            self.ledger.set_note("paused", False)
+            return outcome
+
+    def is_due(self, after: int) -> bool:
+        """Whether so many transitions have come since the last attempt, and divergence persists somewhere."""
+        fresh = len(self.ledger) - (self.ledger.note("last_update") or {}).get("transitions", 0)
+        return fresh >= after and not self.ledger.note("paused") and any(r.persistent for r in self.priorities(1))
+
+    def roll_back(self) -> int:
+        """To the version before. Nothing is due again until `update` is called."""
+        with self._changing:
+            require(self.versions.history, "The original model is in use, so there is nothing to roll back.")
+            self.ledger.set_note("paused", True)
+            self.versions.roll_back()
+            return self.versions.current.number
+
+    def exclude(self, contributor: str) -> None:
+        """Drop every version that learned from them. `update` then rebuilds the model from the others' reports."""
+        with self._changing:
+            self.ledger.exclude(contributor)
+            self.versions.forget(contributor)

@@ -1,0 +1,165 @@
+"""Retrain the predictor on a ledger, with the encoder frozen, and judge the result on held-out transitions.
+
+Every update starts again from the original model, so that a version depends on nothing but the ledger.
+"""
+
+import copy
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plannable.data.transitions import ANOMALOUS
+from plannable.loop.curation import Curated, curate
+from plannable.loop.experience import Experience
+from plannable.loop.ledger import Log
+from plannable.loop.verification import Atlas, squared_errors, surprises
+from plannable.model.world_model import WorldModel
+from plannable.runtime.progress import Progress, silent
+from plannable.training.calibration import calibrate_surprise, transitions
+from plannable.training.fit import refresh_parts
+from plannable.training.loop import Budget, Losses, Objective, Trainer
+from plannable.training.refine import RolloutObjective
+from plannable.training.selection import imagined_success
+from plannable.training.table import LatentTable
+
+FEWEST = 20  # held-out transitions that can support a verdict
+BATCH = 128
+GAIN = 0.9  # the most that a candidate's error may be, over the present model's, on all reported transitions
+HARM = 1.5  # and the most on any one contributor's, or on old data that still holds
+LEARNED = 0.25  # of the error of "nothing changes", where old data is superseded
+LOST_GOALS = 0.15
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    value: float
+    limit: float  # which the value must not exceed
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.value:.3g}, against a limit of {self.limit:.3g}"
+
+
+@dataclass(frozen=True)
+class Update:
+    model: WorldModel | None  # the candidate, if it passed
+    reason: str
+    checks: list[Check] = field(default_factory=list)
+    superseded: list[int] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
+    contributors: list[str] = field(default_factory=list)  # whose transitions it learned from
+
+
+def update(
+    base: WorldModel,
+    current: WorldModel,
+    log: Log,
+    trusted: Collection[str] = (),
+    steps: int = 1500,
+    progress: Progress = silent,
+) -> Update:
+    """A candidate has to beat `current`, which is `base` or an earlier update of it."""
+    atlas = Atlas(base)
+    data = curate(base, current, atlas, log, trusted)
+    if min(len(data.held), len(data.train)) < FEWEST:
+        left_out = f" Those of {data.suspects} diverge where no one else bears them out." if data.suspects else ""
+        return Update(None, f"There are too few usable transitions.{left_out}", suspects=data.suspects)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        old, old_held = _still_valid(base, atlas, data.superseded)
+        candidate = base.fork()
+        candidate.predictor = copy.deepcopy(base.predictor).requires_grad_()
+        mixed = _Mixed(candidate, data, old)
+        Trainer(mixed, 1e-3, 0.01, 0).finish(Budget(steps), "update predictor", progress)
+        candidate.eval().requires_grad_(False)
+        checks = _prediction_checks(candidate, current, atlas, data, old_held)
+        if all(check.passed for check in checks):
+            checks.append(_refresh(candidate, current, data, old, old_held, steps, progress))
+    failed = [check for check in checks if not check.passed]
+    reason = f"Not promoted: {failed[0]}." if failed else "Every held-out check passed."
+    contributors = sorted({*data.train.contributors, *data.held.contributors})
+    return Update(None if failed else candidate, reason, checks, data.superseded, data.suspects, contributors)
+
+
+def _still_valid(base: WorldModel, atlas: Atlas, superseded: list[int]) -> tuple[Experience, Experience]:
+    """The remembered frames outside those regions, to train on and to hold out."""
+    old = Experience.remembered(base)
+    valid, held = ~np.isin(atlas.locate(old.latents), superseded), old.owners() % 10 == 0
+    return old.only(valid & ~held, base.action_block + 1), old.only(valid & held, base.action_block + 1)
+
+
+class _Mixed(Objective):
+    """Reported transitions by priority, single and in runs, beside rollouts of old data."""
+
+    def __init__(self, model: WorldModel, data: Curated, old: Experience) -> None:
+        super().__init__()
+        new = Experience.logged(data.train, model.device).table(model)
+        priority = torch.zeros(len(new), device=model.device)
+        priority[new.starts(1)] = torch.tensor(data.priority, dtype=torch.float32, device=model.device)
+        parts = {"single": RolloutObjective(model.predictor, new, BATCH, 1, priority)}
+        parts["runs"] = RolloutObjective(model.predictor, new, BATCH // 2, 3, priority)
+        if old.is_active.any():
+            parts["old"] = RolloutObjective(model.predictor, old.table(model), BATCH, 3)
+        self.parts = torch.nn.ModuleDict(parts)
+
+    def forward(self) -> Losses:
+        return {name: torch.stack(list(part().values())).mean() for name, part in self.parts.items()}
+
+
+def _prediction_checks(
+    candidate: WorldModel, current: WorldModel, atlas: Atlas, data: Curated, old: Experience
+) -> list[Check]:
+    held = data.held
+    after, before = squared_errors(candidate, held), squared_errors(current, held)
+    ratios = {
+        name: float(after[own].mean() / (before[own].mean() + 1e-12))
+        for name in sorted(set(held.contributors))
+        if (own := held.contributors == name).sum() >= min(FEWEST, len(held) // 10)
+    }
+    checks = [
+        Check(
+            "the error on reported transitions, over the present one",
+            float(np.median([*ratios.values()] or [math.inf])),
+            GAIN,
+        )
+    ]
+    checks += [Check(f"that ratio for the contributor '{name}'", ratio, HARM) for name, ratio in ratios.items()]
+    if old.is_active.any():
+        errors = [transitions(model, old.table(model).acted, 4096)[3].square().mean() for model in (candidate, current)]
+        checks.append(Check("that ratio on old data that still holds", float(errors[0] / (errors[1] + 1e-12)), HARM))
+    if data.superseded:
+        new = np.isin(atlas.locate(held.before), data.superseded)
+        still = np.square(held.after - held.before)[new].mean() if new.any() else 0.0
+        error = float(after[new].mean() / still) if still else math.inf
+        checks.append(Check("the error where old data is superseded, over that of “nothing changes”", error, LEARNED))
+    return checks
+
+
+def _refresh(
+    candidate: WorldModel,
+    current: WorldModel,
+    data: Curated,
+    old: Experience,
+    old_held: Experience,
+    steps: int,
+    progress: Progress,
+) -> Check:
+    """Costs and routes would take a teleport for a short cut, so they learn only what the new predictor explains."""
+
+    def table(remembered: Experience, log: Log) -> LatentTable:
+        return (remembered + Experience.logged(log, candidate.device)).table(candidate)
+
+    candidate.fitted["surprise"] = calibrate_surprise(candidate, table(old_held, data.held).acted)
+    explained = data.train[surprises(candidate, data.train) < ANOMALOUS - 0.5]
+    held = table(old_held, data.held).acted
+    refresh_parts(candidate, table(old, explained), held, steps, progress)
+    reached: list[Tensor] = [imagined_success(model, held) for model in (current, candidate)]
+    return Check("the share of held-out goals that is lost in imagination", float(reached[0] - reached[1]), LOST_GOALS)

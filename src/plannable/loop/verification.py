@@ -1,0 +1,114 @@
+"""Score logged transitions, and find the regions of the latent space where divergence persists."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from plannable.data.transitions import DIVERGENT, Trail
+from plannable.evaluation.statistics import rate
+from plannable.loop.ledger import Log
+from plannable.model.memory import assign
+from plannable.model.state import State
+from plannable.model.world_model import WorldModel
+
+REGIONS = 48
+RECENT = 100  # transitions of each contributor that speak for a region
+VOTE = 4  # transitions that a contributor needs there to have a say
+PERSISTENT = 0.25  # the share of divergent transitions that a region must surely exceed
+
+
+@dataclass(frozen=True)
+class Region:
+    region: int
+    priority: float  # the lower end of the 95% interval of `divergent`
+    divergent: float  # the share of recent transitions that diverge
+    surprise: float
+    transitions: int
+    persistent: bool  # a trusted contributor says so, or else most contributors and at least two
+    latent: list[float]  # of its most typical divergent transition, which `similar` and `draw` can show
+
+
+def as_state(model: WorldModel, trail: Trail) -> State:
+    latents, actions = (
+        torch.tensor(x, dtype=torch.float32, device=model.device) for x in (trail.latents, trail.actions)
+    )
+    return State(latents, model.codec.to_chunks(actions.flatten(-3, -2)))
+
+
+def trails_of(log: Log, history: int) -> list[tuple[Int[np.ndarray, "n"], Trail]]:
+    """The transitions in groups, each with as much history as the log holds for it."""
+    depths, groups = np.minimum(log.predecessors() + 1, history), []
+    for depth in np.unique(depths):
+        for rows in np.array_split(found := np.flatnonzero(depths == depth), len(found) // 4096 + 1):
+            window = rows[:, None] + np.arange(1 - depth, 1)
+            groups.append(
+                (rows, Trail(np.concatenate([log.before[window], log.after[rows, None]], 1), log.actions[window]))
+            )
+    return groups
+
+
+def surprises(model: WorldModel, log: Log) -> Float[np.ndarray, "n"]:
+    scores = np.zeros(len(log), np.float32)
+    for rows, trail in trails_of(log, model.config.predictor.history):
+        scores[rows] = model.surprise_of(as_state(model, trail)).cpu().numpy()
+    return scores
+
+
+@torch.no_grad()
+def squared_errors(model: WorldModel, log: Log) -> Float[np.ndarray, "n"]:
+    errors = np.zeros(len(log), np.float32)
+    for rows, trail in trails_of(log, model.config.predictor.history):
+        errors[rows] = model.last_error(as_state(model, trail)).cpu().numpy()
+    return errors
+
+
+class Atlas:
+    """Regions that depend on a model's memory alone, so that their numbers hold from one version to the next."""
+
+    def __init__(self, model: WorldModel) -> None:
+        cells = model.part("memory").centres
+        chosen, gaps = [0], (cells - cells[0]).square().sum(1)
+        for _ in range(min(REGIONS, len(cells)) - 1):
+            chosen.append(int(gaps.argmax()))
+            gaps = gaps.minimum((cells - cells[chosen[-1]]).square().sum(1))
+        self.centres = cells[chosen]
+
+    def locate(self, latents: Float[np.ndarray, "n latent"] | Tensor) -> Int[np.ndarray, "n"]:
+        return assign(torch.as_tensor(latents).to(self.centres), self.centres).cpu().numpy()
+
+    def rank(self, log: Log, surprise: Float[np.ndarray, "n"], trusted: Collection[str]) -> list[Region]:
+        """The regions that have transitions, the worst first."""
+        places, diverges, regions = self.locate(log.before), surprise > DIVERGENT, []
+        for region in np.unique(places).tolist():
+            here = np.flatnonzero(places == region)
+            here = here[np.argsort(log.ids[here])]
+            accounts = {name: here[log.contributors[here] == name][-RECENT:] for name in set(log.contributors[here])}
+            rows = np.concatenate(list(accounts.values()))
+            share, odd = rate(diverges[rows]), log.before[rows[diverges[rows]] if diverges[rows].any() else rows]
+            typical = odd[np.square(odd - odd.mean(0)).sum(1).argmin()]
+            persistent = _is_corroborated({name: diverges[own] for name, own in accounts.items()}, trusted)
+            regions.append(
+                Region(
+                    region,
+                    share.low,
+                    share.value,
+                    float(surprise[rows].mean()),
+                    len(rows),
+                    persistent,
+                    typical.tolist(),
+                )
+            )
+        return sorted(regions, key=lambda region: (not region.persistent, -region.priority))
+
+
+def _is_corroborated(accounts: dict[str, Bool[np.ndarray, "n"]], trusted: Collection[str]) -> bool:
+    """One contributor's word may be a broken sensor or a lie."""
+    voters = {name: flags for name, flags in accounts.items() if len(flags) >= VOTE}
+    vouching = {name: flags for name, flags in voters.items() if name in trusted}
+    ayes = [flags for flags in (vouching or voters).values() if flags.mean() > PERSISTENT]
+    has_majority = 2 * len(ayes) > len(vouching or voters) and (bool(vouching) or len(ayes) >= 2)
+    return has_majority and rate(np.concatenate(ayes)).low > PERSISTENT

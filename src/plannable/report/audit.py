@@ -1,0 +1,109 @@
+"""An audit as a page: the verdicts first, then the evidence for them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from plannable.audit.running import Audit
+from plannable.report import futures, gauge, latents
+from plannable.report.page import BLUE, GREY, ORANGE, Picture, Section, new_plot, picture, write_report
+from plannable.runtime.files import StrPath, check_no_file
+
+
+def write_audit(audit: Audit, out: StrPath, *, overwrite: bool = False) -> None:
+    check_no_file(Path(out), overwrite)
+    write_report(Path(out), "Audit of a world model", headline(audit), audit_sections(audit), audit.findings)
+
+
+def headline(audit: Audit) -> list[str]:
+    if audit.leading is None:
+        return ["No check fails or warns."]
+    count = f"{len(audit.failed)} of {len(audit.findings)} checks fail" if audit.failed else "No check fails"
+    return [f"{count}. Start with “{audit.leading.check}”: {audit.leading.cause}."]
+
+
+@torch.no_grad()
+def audit_sections(audit: Audit) -> list[Section]:
+    sections = [
+        futures.what_if_section(audit.case),
+        latents.space_section(audit),
+        _prediction(audit),
+        latents.landscape_section(audit.case),
+        _selection(audit),
+        gauge.gauge_section(audit["gauge"]),
+        _data(audit),
+    ]
+    return [section for section in sections if section]
+
+
+def _prediction(audit: Audit) -> Section:
+    finding, errors = audit["prediction"], new_plot()
+    chunks = np.arange(1, len(finding.figures["error_by_chunk"]) + 1)
+    errors.plot(chunks, finding.figures["shuffled_by_chunk"], "o-", color=GREY, label="shuffled actions")
+    errors.plot(chunks, finding.figures["error_by_chunk"], "o-", color=BLUE, label="true actions")
+    errors.set(xlabel="chunks ahead", ylabel="error over “nothing changes”", xticks=chunks, ylim=(0, None))
+    errors.legend(frameon=False)
+    pictures = [picture(errors, "Error by horizon")]
+    if "doubt" in finding.plots:
+        doubt, (low, median, high) = new_plot(), finding.plots["doubt"]
+        doubt.fill_between(chunks, low, high, color=BLUE, alpha=0.2, linewidth=0, label="90% of rollouts")
+        doubt.plot(chunks, median, "o-", color=BLUE, label="median")
+        doubt.axhline(1, color=ORANGE, label="refused above")
+        doubt.set(xlabel="chunks ahead", ylabel="uncertainty over its ceiling", xticks=chunks, yscale="log")
+        doubt.legend(frameon=False)
+        pictures.append(picture(doubt, "Uncertainty by horizon"))
+    text = f"Open-loop rollouts of logged actions, from {len(audit.case.windows):,} held-out moments."
+    return Section("Prediction", text, pictures)
+
+
+def _selection(audit: Audit) -> Section | None:
+    if (pool := audit.case.pool) is None:
+        return None
+    figures, pictures = audit["selection"].figures, list[Picture]()
+    ranks = {name: pool.scores(cost).argsort(1).argsort(1) for name, cost in audit.case.costs.items()}
+    excess = pool.truth - pool.truth.min(1, keepdims=True)
+    for name, rank in ranks.items():
+        axes, ordered = new_plot(3.0, 2.4), np.take_along_axis(excess, rank.argsort(1), 1)
+        low, median, high = np.quantile(ordered, [0.1, 0.5, 0.9], 0)
+        places = np.arange(1, len(median) + 1)
+        axes.fill_between(places, low, high, color=BLUE, alpha=0.2, linewidth=0)
+        axes.plot(places, median, color=BLUE)
+        axes.set(
+            xlabel="rank by the cost", ylabel=f"{pool.unit} beyond the best", ylim=(0, np.quantile(excess, 0.99) + 1e-9)
+        )
+        pictures.append(picture(axes, name))
+    rows = [
+        [name, f"{x['spearman']:.2f}", f"{x['best_percentile']:.0f}", f"{x['chosen_distance']:.3g}", f"{x['gain']:.0%}"]
+        for name, x in figures["costs"].items()
+    ]
+    return Section(
+        "Candidate rankings",
+        f"Every cost scores the same {pool.truth.shape[1]} candidates in each of {len(pool.truth)} problems. "
+        "Under a good "
+        f"cost, the true distance climbs steadily from zero. The best candidates end {figures['best_distance']:.3g} "
+        f"{pool.unit} from their goals, and random ones {figures['mean_distance']:.3g}. Bands hold 80% of the "
+        "problems.",
+        pictures,
+        [["Cost", "Spearman", "Percentile of the best", f"Chosen, {pool.unit}", "Gain"], *rows],
+    )
+
+
+def _data(audit: Audit) -> Section:
+    case = audit.case
+    tasks = dict.fromkeys(str(task) for origin in case.corpus.origins for task in origin.get("tasks", ()))
+    rows: Sequence[Sequence[str]] = [
+        ["Observation", "Kind", "Shape of a row"],
+        *(
+            [name, case.corpus.kinds[name], " × ".join(map(str, c.row_shape))]
+            for name, c in case.corpus.observations.items()
+        ),
+    ]
+    text = (
+        f"Probes are fitted on {len(case.train.corpus):,} episodes, and figures come from "
+        f"{len(case.held.corpus):,} others"
+        + (", which the model never trained on." if case.is_unseen else ", which the model may have trained on.")
+        + (f" Tasks: {' · '.join(tasks)}" if tasks else "")
+    )
+    return Section("The data", text, table=rows)

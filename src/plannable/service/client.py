@@ -1,0 +1,130 @@
+"""A served model, with the methods of a local one. Arrays are NumPy's, and torch is never imported."""
+
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from plannable.data.episode import ActionSpace
+from plannable.data.transitions import Trail, Transitions
+from plannable.loop.agents import ServedAgent
+from plannable.loop.interface import Decision, Profile, Receipt
+from plannable.loop.ledger import LOCAL
+from plannable.runtime.errors import require
+from plannable.service.connection import Connection
+from plannable.service.outbox import Outbox
+
+POLL_SECONDS = 0.25
+
+
+class Client:
+    """Results have the fields of their local counterparts."""
+
+    def __init__(self, url: str, token: str | None = None, *, contributor: str = LOCAL, timeout: float = 30.0) -> None:
+        """On a server with tokens, reports count for the token's owner rather than for `contributor`."""
+        self.contributor, self._call, self._outbox = contributor, Connection(url, token, timeout), Outbox(self.report)
+
+    @cached_property
+    def profile(self) -> Profile:
+        content = self.describe()["profile"]
+        return Profile(**{**content, "space": ActionSpace.from_json(content["space"])})
+
+    @property
+    def action_block(self) -> int:
+        return self.profile.action_block
+
+    def describe(self) -> dict[str, Any]:
+        return self._call("GET", "/model")
+
+    def encode(self, observation: Any) -> Trail:
+        given = (
+            {n: x for n, x in observation.items() if x is not None} if isinstance(observation, Mapping) else observation
+        )
+        return Trail(**self._ask("/encode", observation=given))
+
+    def observe(self, state: Trail, actions: Any, observation: Any) -> Trail:
+        latent, profile = self.encode(observation).latent, self.profile
+        chunk = np.asarray(actions, np.float32)
+        chunk = chunk[..., None] if profile.space.choices and chunk.shape[-1:] != (1,) else chunk
+        shape = (*latent.shape[:-1], profile.action_block, len(profile.space.low))
+        require(
+            chunk.shape in (shape, shape[-2:]) and latent.shape == state.latent.shape,
+            f"observe takes one chunk of actions, {shape}, and an observation for each state.",
+        )
+        return state.after(np.broadcast_to(chunk, shape), latent).last(profile.history)
+
+    def rollout(self, state: Trail, actions: Any, goal: Any = None) -> SimpleNamespace:
+        """`goal` is a state or an observation. A function cannot travel to the server."""
+        return SimpleNamespace(
+            **self._ask("/rollout", state=vars(state), actions=np.asarray(actions), goal=self._latent(goal))
+        )
+
+    def branch(self, state: Trail, options: Any, k: int = 3, depth: int = 4, goal: Any = None) -> SimpleNamespace:
+        """`options` are the raw chunks to try at every node: (options, block, A)."""
+        query = {"options": np.asarray(options), "k": k, "depth": depth, "goal": self._latent(goal)}
+        return SimpleNamespace(**self._ask("/branch", state=vars(state), **query))
+
+    def similar(self, state: Trail, count: int = 5, chunks: int = 5) -> list[SimpleNamespace]:
+        return [
+            SimpleNamespace(**each) for each in self._ask("/similar", state=vars(state), count=count, chunks=chunks)
+        ]
+
+    def plan(
+        self, state: Trail, goal: np.ndarray, committed: np.ndarray | None = None, previous: np.ndarray | None = None
+    ) -> Decision:
+        return Decision(**self._ask("/plan", state=vars(state), goal=goal, committed=committed, previous=previous))
+
+    def agent(self, *, keep_observations: bool = False) -> ServedAgent:
+        return ServedAgent(self, keep_observations=keep_observations)
+
+    def report(self, transitions: Transitions) -> Receipt:
+        """Wait until they are stored."""
+        query = {
+            "encoder": transitions.encoder,
+            "episodes": list(transitions.episodes),
+            "steps": transitions.steps.tolist(),
+        }
+        frames = transitions.observations and list(map(dict, transitions.observations))
+        return Receipt(
+            **self._ask(
+                "/transitions", **query, **vars(transitions.trails), observations=frames, contributor=self.contributor
+            )
+        )
+
+    def submit(self, transitions: Transitions) -> None:
+        """Report in the background, and again until the server has them. `flush` waits for that."""
+        self._outbox.put(transitions)
+
+    def flush(self, timeout: float = 30.0) -> None:
+        self._outbox.flush(timeout)
+
+    def priorities(self, count: int = 10) -> list[SimpleNamespace]:
+        return [SimpleNamespace(**region) for region in self._call("GET", f"/priorities?count={int(count)}")]
+
+    def update(self) -> dict[str, Any]:
+        """Wait for the outcome."""
+        self._call("POST", "/update")
+        return self._outcome()
+
+    def exclude(self, contributor: str) -> dict[str, Any]:
+        """Wait for the outcome of rebuilding without them."""
+        self._call("POST", "/exclude", {"contributor": contributor})
+        return self._outcome()
+
+    def roll_back(self) -> int:
+        return self._call("POST", "/rollback")["version"]
+
+    def _ask(self, path: str, **query: Any) -> Any:
+        return self._call("POST", path, {**query, "packed": True})
+
+    def _latent(self, goal: Any) -> np.ndarray | None:
+        require(not callable(goal), "A served model takes a goal as a state or an observation, not as a function.")
+        return None if goal is None else (goal if hasattr(goal, "latent") else self.encode(goal)).latent
+
+    def _outcome(self) -> dict[str, Any]:
+        while (model := self.describe())["updating"]:
+            time.sleep(POLL_SECONDS)
+        return {**model["last_update"], "version": model["version"]}

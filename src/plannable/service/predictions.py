@@ -1,0 +1,164 @@
+"""The routes that only read the model."""
+
+import json
+import math
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from fastapi import APIRouter, Response
+from starlette.concurrency import run_in_threadpool
+
+from plannable.data.modalities import rows_to_text
+from plannable.data.transitions import Trail
+from plannable.loop.fleet import Fleet
+from plannable.loop.verification import as_state
+from plannable.model.config import MAX_CHUNKS
+from plannable.model.inputs import check_broadcast, checked_actions, checked_observation
+from plannable.model.state import State
+from plannable.runtime.errors import require
+from plannable.service import schemas
+from plannable.service.batching import Arrays, Batcher
+from plannable.service.limits import Limits, at_most
+from plannable.service.schemas import decoded, numbers
+from plannable.service.wire import listed, packed
+
+
+def answer(content: Any, query: schemas.Query) -> Response:
+    def plain(value: Any) -> Any:
+        array = value.cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+        return packed(array) if query.packed and array.ndim and array.dtype.kind in "uif" else listed(array)
+
+    return Response(json.dumps(content, default=plain), media_type="application/json")
+
+
+class Predictions:
+    def __init__(self, fleet: Fleet, limits: Limits) -> None:
+        self._fleet, self._limits, self.router = fleet, limits, APIRouter()
+        self._encodings, self._rollouts, self._plans = (
+            Batcher(work, rows, limits.wait_seconds)
+            for work, rows in ((self._encoded, 256), (self._rolled, limits.batch), (self._planned, limits.plans))
+        )
+        self.router.post("/encode", response_model=schemas.State)(self.encode)
+        self.router.post("/rollout", response_model=schemas.RolloutAnswer)(self.rollout)
+        self.router.post("/plan", response_model=schemas.PlanAnswer)(self.plan)
+        self.router.post("/branch", response_model=schemas.TreeAnswer)(self.branch)
+        self.router.post("/similar", response_model=list[schemas.Memory])(self.similar)
+
+    async def encode(self, query: schemas.Encode) -> Response:
+        """The state that an observation stands for. Leading axes form a batch."""
+        config, is_raw = self._fleet.model.config, isinstance(query.observation, schemas.Packed)
+        given = [query.observation], config, self._limits
+        flat, batch = checked_observation(
+            (decoded(*given) if is_raw else await run_in_threadpool(decoded, *given))[0], config
+        )
+        at_most(batch.numel(), self._limits.batch, "observations")
+        latents = (await self._encodings({name: x.numpy() for name, x in flat.items()}))["latents"]
+        return answer(vars(self._fleet.profile.at(latents.reshape(*batch, -1))), query)
+
+    async def rollout(self, query: schemas.Rollout) -> Response:
+        """Predict each chunk of actions, up to the first of a goal, a refusal and 16 chunks."""
+        state, profile = self._state(query.state), self._fleet.profile
+        actions = self._actions(query.actions, "actions")[..., : MAX_CHUNKS * profile.action_block, :]
+        arrays = {"latents": (state.latents, 2), "between": (state.actions, 3), "actions": (actions, 2)}
+        rows, batch = _as_rows(arrays | self._goal(query.goal), self._limits.batch, "rollouts")
+        return answer(_shaped(await self._rollouts(rows), batch), query)
+
+    async def plan(self, query: schemas.Plan) -> Response:
+        """The default agent's plan from a state to a goal latent."""
+        state, block = self._state(query.state), self._fleet.profile.action_block
+        arrays = {"latents": (state.latents, 2), "between": (state.actions, 3), **self._goal(query.goal)}
+        for name, given in (("committed", query.committed), ("previous", query.previous)):
+            if given is not None:
+                arrays[name] = self._actions(given, name)[..., : (MAX_CHUNKS + 1) * block, :], 2
+        require(
+            "committed" not in arrays or arrays["committed"][0].shape[-2] == block,
+            f"'committed' must be one chunk of {block} actions.",
+        )
+        rows, batch = _as_rows(arrays, self._limits.plans, "problems")
+        results = await self._plans(rows)
+        return answer(_shaped(results, batch) | {"version": results["version"][0]}, query)
+
+    def branch(self, query: schemas.Branch) -> Response:
+        """Expand the first k options at every node."""
+        model, options = self._fleet.model, self._actions(query.options, "options")
+        require(options.ndim == 3, f"'options' must have the shape (options, block, action), not {options.shape}.")
+        nodes = sum(min(query.k, len(options)) ** level for level in range(1, query.depth + 1))
+        at_most(nodes, self._limits.tree_nodes, "nodes")
+        goal = self._goal(query.goal).get("goal", [None])[0]
+        require(goal is None or goal.ndim == 1, "A tree has one goal.")
+        state = as_state(model, self._state(query.state))
+        return answer(vars(model.branch(state, lambda states: options, query.k, query.depth, self._at(goal))), query)
+
+    def similar(self, query: schemas.Similar) -> Response:
+        """The most similar remembered moments, each with what followed."""
+        model = self._fleet.model
+        found = model.similar(as_state(model, self._state(query.state)), query.count, query.chunks)
+        return answer([vars(each) for each in found], query)
+
+    def _state(self, given: schemas.State) -> Trail:
+        self._fleet.check(trail := given.trail(self._fleet.profile), self._fleet.profile.history)
+        return trail
+
+    def _actions(self, given: Any, name: str) -> np.ndarray:
+        profile = self._fleet.profile
+        return checked_actions(numbers(given, name), profile.space, profile.action_block).numpy()
+
+    def _goal(self, given: Any) -> dict[str, Any]:
+        if given is None:
+            return {}
+        goal, width = numbers(given, "goal"), self._fleet.profile.latent
+        require(
+            goal.shape[-1:] == (width,) and goal.size, f"'goal' must have the shape (..., {width}), not {goal.shape}."
+        )
+        return {"goal": (goal, 1)}
+
+    def _at(self, goal: np.ndarray | None) -> State | None:
+        return None if goal is None else as_state(self._fleet.model, self._fleet.profile.at(goal))
+
+    def _encoded(self, rows: Arrays) -> Arrays:
+        texts = {name: rows_to_text(rows[name]) for name in self._fleet.model.config.text if name in rows}
+        return {"latents": self._fleet.encode(rows | texts).latent}
+
+    def _rolled(self, rows: Arrays) -> Arrays:
+        model = self._fleet.model
+        rollout = model.rollout(
+            as_state(model, Trail(rows["latents"], rows["between"])), rows["actions"], self._at(rows.get("goal"))
+        )
+        tensors = {
+            name: getattr(rollout, name).cpu().numpy() for name in ("latents", "epistemic", "aleatoric", "steps")
+        }
+        return {**tensors, "stop": rollout.stop, "ceiling": np.full(len(rollout.stop), rollout.ceiling)}
+
+    def _planned(self, rows: Arrays) -> Arrays:
+        decision = self._fleet.plan(
+            Trail(rows["latents"], rows["between"]), rows["goal"], rows.get("committed"), rows.get("previous")
+        )
+        return {
+            "actions": decision.actions,
+            "status": decision.status,
+            "version": np.full(len(decision.status), decision.version),
+        }
+
+
+def _as_rows(arrays: Mapping[str, tuple[np.ndarray, int]], limit: int, what: str) -> tuple[Arrays, tuple[int, ...]]:
+    """Each array comes with the number of its axes that are no batch. Batch axes line up from the left."""
+    batch: tuple[int, ...] = ()
+    for name, (values, own) in arrays.items():
+        leading = values.shape[: values.ndim - own]
+        check_broadcast(torch.Size(batch), torch.Size(leading), name)
+        batch = tuple(map(max, zip_longest(batch, leading, fillvalue=1)))
+    at_most(count := math.prod(batch), limit, what)
+    rows = {}
+    for name, (values, own) in arrays.items():
+        leading, row = values.shape[: values.ndim - own], values.shape[values.ndim - own :]
+        if leading != batch:
+            values = np.broadcast_to(values.reshape(*leading, *[1] * (len(batch) - len(leading)), *row), (*batch, *row))
+        rows[name] = values.reshape(count, *row)
+    return rows, batch
+
+
+def _shaped(rows: Arrays, batch: tuple[int, ...]) -> Arrays:
+    return {name: x[0] if name == "ceiling" else x.reshape((*batch, *x.shape[1:])) for name, x in rows.items()}

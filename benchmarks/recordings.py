@@ -59,7 +59,9 @@ def modalities(steps: int = 600):
             )
 
 
-def passive(labelled: int = 6, seeds: tuple[int, ...] = (0, 1, 2), steps: int = 1000, alone: tuple[int, ...] = (1000,)):
+def passive(
+    labelled: int = 6, seeds: tuple[int, ...] = (0, 1, 2), steps: int = 1000, alone: tuple[int, ...] = (500, 1500)
+):
     """A few TwoRoom episodes with actions, with and without 500 that have none."""
     outcomes = {}
     for seed in seeds:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +61,36 @@ def cli(capsys):
         return output["error"] if fails else output
 
     return run
+
+
+@pytest.fixture
+def browser():
+    """Chromium or Chrome from the system, or Playwright's own."""
+    from playwright.sync_api import Error, sync_playwright
+
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    with sync_playwright() as playwright:
+        try:
+            chromium = playwright.chromium.launch(executable_path=found)
+        except Error:
+            pytest.skip("no Chromium is installed")
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def viewed(browser):
+    """Open a page at a laptop's and a phone's width, check that it is whole, and return the last view."""
+
+    def view(url):
+        for width in (1280, 375):
+            page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
+            page.on("request", lambda request, seen=requests: seen.append(request.url))
+            page.goto(url)
+            assert [each for each in requests if not each.startswith("data:")] == [page.url]
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert page.locator("script").count() == 0
+        return page
+
+    return view

@@ -17,6 +17,7 @@ CAUSES = (  # a fault makes those after it look bad too, so the first is the one
     "unexcited actions",
     "ignored actions",
     "ill-conditioned rollout",
+    "changed predictor",
     "poor prediction",
     "misranking cost",
 )

@@ -15,8 +15,9 @@ from plannable.audit.pools import Pool
 from plannable.audit.twists import Twist, plane_through, random_twist
 from plannable.planning.agent import Agent
 from plannable.planning.costs import Cost
-from plannable.planning.guard import Chart, Charted, DistortedHandOff, check_networks, checked_chart
+from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.sampling import CEM
+from plannable.runtime.errors import DistortedHandOff
 
 BUDGETS = (1e-4, 1e-3, 1e-2, 1e-1)  # of displacement, as shares of E‖z‖²
 RIVALS = 8  # candidates of a problem. Among many more, some pair is always all but tied
@@ -51,14 +52,19 @@ def check_gauge(case: Case) -> Finding:
         if case.chart:
             checked_chart(case.model, case.chart)
     except DistortedHandOff as refusal:
-        cause, fix = str(refusal).rsplit(". ", 1)
-        return Finding("gauge", "fail", f"{cause}.", figures, "twisted hand-off", fix, plots=plots)
+        return replace(refused(refusal), figures=figures, plots=plots)
     if "anchors" in case.model.fitted or case.model.config.encoder == "custom":
         return Finding("gauge", "pass", summary, figures, plots=plots)
     summary = summary.replace(
         "The hand-off to the planner is sound.", "The model has no anchors to guard its networks."
     )
     return Finding("gauge", "warn", summary, figures, "no anchors", "plannable fit MODEL DATA", plots=plots)
+
+
+def refused(refusal: DistortedHandOff) -> Finding:
+    summary, fix = str(refusal).rsplit(". ", 1)
+    cause = "changed predictor" if summary.startswith("The predictor") else "twisted hand-off"
+    return Finding("gauge", "fail", f"{summary}.", cause=cause, fix=fix)
 
 
 def rivals(pool: Pool) -> Pool:

@@ -14,9 +14,9 @@ from plannable.model.layers import mlp
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
 from plannable.planning.costs import make_cost
-from plannable.planning.guard import Chart, DistortedHandOff, Similarity
+from plannable.planning.guard import Chart, Similarity
 from plannable.planning.planners import Planning, defaults
-from plannable.runtime.errors import require
+from plannable.runtime.errors import DistortedHandOff, require
 from plannable.runtime.progress import silent
 from plannable.training.loop import Budget, Losses, Objective, Trainer
 

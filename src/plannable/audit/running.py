@@ -11,7 +11,7 @@ from plannable.audit.collapse import check_collapse
 from plannable.audit.conditioning import check_conditioning
 from plannable.audit.excitation import check_excitation
 from plannable.audit.finding import Finding
-from plannable.audit.gauge import check_gauge
+from plannable.audit.gauge import check_gauge, refused
 from plannable.audit.identifiability import check_identifiability
 from plannable.audit.prediction import check_prediction
 from plannable.audit.rowspace import check_rowspace
@@ -21,6 +21,7 @@ from plannable.data.corpus import Data
 from plannable.model.checkpoint import load
 from plannable.model.world_model import WorldModel
 from plannable.planning.guard import Chart
+from plannable.runtime.errors import DistortedHandOff
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
 
@@ -71,12 +72,17 @@ def run_audit(
     progress: Progress = silent,
 ) -> Audit:
     """`cost` is the one to judge, by default the model's own. `chart` is what stands between the model and it."""
-    model = model if isinstance(model, WorldModel) else load(model, device)
+    findings: dict[str, Finding] = {}
+    if not isinstance(model, WorldModel):
+        try:
+            model = load(model, device)
+        except DistortedHandOff as refusal:  # the networks can still be audited
+            model, findings["gauge"] = load(model, device, fitted=False), refused(refusal)  # type: ignore[arg-type]
     with torch.no_grad(), torch.random.fork_rng([]):
         case = Case.gather(model, data, env=env, suite=suite, cost=cost, chart=chart, seed=seed, progress=progress)
-        findings = []
         for done, check in enumerate(CHECKS):
             progress("audit", 0.4 * done / len(CHECKS), check.__name__.removeprefix("check_"))
-            findings.append(check(case))
+            finding = check(case)
+            findings.setdefault(finding.check, finding)
     progress("audit", 1.0, "")
-    return Audit(case, sorted(findings, key=lambda finding: finding.rank))
+    return Audit(case, sorted(findings.values(), key=lambda finding: finding.rank))

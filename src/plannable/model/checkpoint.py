@@ -25,7 +25,7 @@ from plannable.model.surprise import Surprise
 from plannable.model.uncertainty import Uncertainty
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import pick_device
-from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.errors import DistortedHandOff, PlannableError, require
 from plannable.runtime.files import StrPath, new_folder, read_manifest, staged_file, write_json
 
 VERSION = 2  # version 1 has no null action, audio, text, filling, anchors, painter or surprise
@@ -115,11 +115,11 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def _load_fitted(model: WorldModel, path: Path) -> None:
     tensors, notes = read_tensors(path)
-    require(
-        notes["encoder"] == model.fingerprint(),
-        f"{path} was fitted to another encoder ({notes['encoder']}, not {model.fingerprint()}). "
-        "Run `plannable fit MODEL DATA` again.",
-    )
+    if notes["encoder"] != model.fingerprint():
+        raise DistortedHandOff(
+            f"{path} was fitted to another encoder ({notes['encoder']}, not {model.fingerprint()}). "
+            "Run `plannable fit MODEL DATA` again."
+        )
     for name, (kind, spec) in notes["parts"].items():
         model.fitted[name] = PARTS[kind](**spec)
     model.fitted.load_state_dict(tensors)

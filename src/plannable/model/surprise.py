@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 LEVELS = 33
 DEEPEST = 2.0  # beyond this, held-out episodes are too few to count on, and the tail is extended
+TAIL = 0.6  # of the slope before that point, since rare misses are larger than common ones suggest
 MOST = 12.0
 
 
@@ -27,5 +28,5 @@ class Surprise(nn.Module):
         table, logs = self.quantiles[frames - 1], misses.log()
         upper = torch.searchsorted(table, logs.contiguous()).clamp(1, LEVELS - 1)
         within = (upper - 1 + (logs - table[upper - 1]) / (table[upper] - table[upper - 1])) * DEEPEST / (LEVELS - 1)
-        beyond = DEEPEST + (logs - table[-1]) * (DEEPEST / 2) / (table[-1] - table[LEVELS // 2])
+        beyond = DEEPEST + (logs - table[-1]) * TAIL * (DEEPEST / 2) / (table[-1] - table[LEVELS // 2])
         return torch.where(logs > table[-1], beyond, within).nan_to_num(MOST).clamp(0, MOST)

@@ -16,7 +16,7 @@ from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.planning.costs import Cost, residuals_of
 from plannable.planning.problem import Costs, Latents
-from plannable.runtime.errors import PlannableError
+from plannable.runtime.errors import DistortedHandOff
 
 Chart = Callable[[Float[Tensor, "*batch latent"]], Float[Tensor, "*batch latent"]]
 """Whatever is done to latents between the model and the cost."""
@@ -24,10 +24,6 @@ Chart = Callable[[Float[Tensor, "*batch latent"]], Float[Tensor, "*batch latent"
 # Shares of a latent's length by which a point may move.
 EXACT, ROUNDED = 2e-3, 1e-2  # under a chart in float32 (which a GPU may compute in TF32), and in bfloat16
 NETWORK = 0.08  # through a whole network, on another device and at another precision
-
-
-class DistortedHandOff(PlannableError):
-    """The latents that the planner would score are not those that the model was fitted with."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
 
 import importlib
 from collections.abc import Iterator
@@ -8,6 +8,10 @@ from typing import Any
 
 class PlannableError(ValueError):
     """Bad input or a failed job. The message names the cause and the way out."""
+
+
+class DistortedHandOff(PlannableError):
+    """The latents that the planner would score are not those that the model was fitted with."""
 
 
 def require(condition: object, message: str) -> None:

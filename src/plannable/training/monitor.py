@@ -1,7 +1,7 @@
 """Held-out measurements during and after training, and the checks that fail a bad run."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,8 @@ def final_check(model: WorldModel, train: LatentTable, held: LatentTable) -> dic
     return {"episodes": len(held.corpus), **errors}
 
 
-def check_health(errors: dict[str, Any], step: int) -> None:
+def check_health(errors: dict[str, Any], step: int, on_training_data: Callable[[], dict[str, Any]]) -> None:
+    """A few held-out episodes may hardly move, so a collapse has to show on the training data too."""
     variance = errors["variance"]
     require(
         math.isfinite(variance) and variance < DIVERGED_ABOVE,
@@ -76,7 +77,7 @@ def check_health(errors: dict[str, Any], step: int) -> None:
         "Lower --learning-rate.",
     )
     require(
-        variance > COLLAPSED_BELOW,
+        variance > COLLAPSED_BELOW or on_training_data()["variance"] > COLLAPSED_BELOW,
         f"The encoder collapsed by step {step}: held-out latents have variance {variance:.2g} instead of about "
         "1. Check that the observations change, and raise --sigreg or lower --learning-rate.",
     )

@@ -9,6 +9,7 @@ import shutil
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +171,9 @@ class Job:
             checked = status.done * CHECKS >= math.floor(curve[-1]["done"] * CHECKS) + 1
             if checked:
                 curve.append(self._measure(dict(status.losses)))
-                check_health(curve[-1], status.step)
+                check_health(
+                    curve[-1], status.step, partial(spot_check, self.model, self.train.acted(), self.recipe.batch)
+                )
             if checked or time.monotonic() - saved > CHECKPOINT_SECONDS:
                 self.workspace.save(trainer, curve, 60 * minutes - clock.share(1.0) if minutes else 0.0)
                 saved = time.monotonic()

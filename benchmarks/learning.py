@@ -1,0 +1,66 @@
+"""Surprise, and practice in imagination, on TwoRoom: `python -m benchmarks.learning --help`."""
+
+from pathlib import Path
+
+import numpy as np
+import tyro
+from scipy.stats import mannwhitneyu
+
+import plannable
+from benchmarks.timing import SCRATCH, hardware, header, row
+from plannable.data.transitions import ANOMALOUS
+from plannable.envs.collection import play
+from plannable.envs.tworoom import TwoRoom
+from plannable.evaluation.statistics import rate
+
+
+def scores(model, count, seed):
+    """Of fresh logged chunks, and of the same chunks ending anywhere at all."""
+    room, rng, size = TwoRoom(), np.random.default_rng(seed), model.config.modalities["pixels"][0]
+    paths, actions = play(room, None, 30, 10_000 + seed, (0, count))
+    state = model.encode(room.observe(paths[:, -6], size, rng))
+    ends = paths[:, -1], room.sample_states(count, rng)
+    return [model.surprise(state, actions[:, -5:], room.observe(end, size, rng)).cpu().numpy() for end in ends]
+
+
+def surprise(model: Path, seed: int = 1):
+    loaded, ledger = plannable.load(model), plannable.Ledger(SCRATCH / "ledger.sqlite")
+    normal, teleported = scores(loaded, 5000, seed)
+    plannable.evaluate(plannable.Agent(loaded, ledger=ledger), "tworoom", "hard", seed=seed, goals=300)
+    own = ledger.contributors()[0]
+    print(f"AUROC {mannwhitneyu(teleported, normal).statistic / len(normal) ** 2:.4f}")
+    print(
+        f"Flagged: {(teleported > ANOMALOUS).mean():.1%} of teleports, {(normal > ANOMALOUS).mean():.2%} of "
+        "logged steps,"
+    )
+    print(f"and {own['anomalies'] / own['transitions']:.2%} of the agent's own {own['transitions']}")
+
+
+def imagination(episodes: int = 80, seeds: tuple[int, ...] = (0, 1, 2), cloning: tuple[int, ...] = (1000, 3000)):
+    """The prior alone, cloned for each number of steps, against the last of those after practice."""
+    outcomes = {}
+    for seed in seeds:
+        data, folder = (
+            plannable.collect("tworoom", SCRATCH / f"data-{seed}", episodes, seed=100 + seed),
+            SCRATCH / f"model-{seed}",
+        )
+        model = plannable.train(data, folder, plannable.TrainConfig(steps=cloning[-1] // 4, seed=seed))
+        policies = {
+            f"cloned, `fit --steps {cloning[-1]}`": model,
+            "after practice": plannable.practise(model, seed=seed),
+        }
+        for steps in cloning[:-1]:
+            policies[f"cloned, `fit --steps {steps}`"] = plannable.fit(
+                folder, data, plannable.FitConfig(steps, seed=seed)
+            )
+        for name, policy in policies.items():
+            result = plannable.evaluate(policy, "tworoom", "detour", planner="prior", seed=seed)
+            outcomes.setdefault(name, []).append(result.outcome.success)
+    header(f"The prior alone, from {episodes} episodes", "Failures on `detour`", "By seed")
+    for name, reached in outcomes.items():
+        row(name, rate(~np.concatenate(reached)), ", ".join(f"{100 * (~each).mean():.0f}" for each in reached))
+
+
+if __name__ == "__main__":
+    print(hardware())
+    tyro.extras.subcommand_cli_from_dict({"surprise": surprise, "imagination": imagination})

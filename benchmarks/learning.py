@@ -36,25 +36,24 @@ def surprise(model: Path, seed: int = 1):
     print(f"and {own['anomalies'] / own['transitions']:.2%} of the agent's own {own['transitions']}")
 
 
-def imagination(episodes: int = 80, seeds: tuple[int, ...] = (0, 1, 2), cloning: tuple[int, ...] = (1000, 3000)):
-    """The prior alone, cloned for each number of steps, against the last of those after practice."""
+def imagination(episodes: int = 50, seeds: tuple[int, ...] = (0, 1, 2)):
+    """The prior alone: cloned, with several amounts of training and of time allowed, and after practice."""
     outcomes = {}
     for seed in seeds:
         data, folder = (
             plannable.collect("tworoom", SCRATCH / f"data-{seed}", episodes, seed=100 + seed),
             SCRATCH / f"model-{seed}",
         )
-        model = plannable.train(data, folder, plannable.TrainConfig(steps=cloning[-1] // 4, seed=seed))
-        policies = {
-            f"cloned, `fit --steps {cloning[-1]}`": model,
-            "after practice": plannable.practise(model, seed=seed),
-        }
-        for steps in cloning[:-1]:
-            policies[f"cloned, `fit --steps {steps}`"] = plannable.fit(
-                folder, data, plannable.FitConfig(steps, seed=seed)
-            )
-        for name, policy in policies.items():
-            result = plannable.evaluate(policy, "tworoom", "detour", planner="prior", seed=seed)
+        model = plannable.train(data, folder, plannable.TrainConfig(steps=750, seed=seed))
+        policies = {"after practice": (plannable.practise(model, seed=seed), "prior")}
+        for steps, cloned in ((3000, model), (1000, plannable.fit(folder, data, plannable.FitConfig(1000, seed=seed)))):
+            for patience in (0.6, 1.0, 1.5, 2.5):
+                policies[f"cloned, {steps} steps, patience {patience}"] = (
+                    cloned,
+                    plannable.Strategy(None, 1, patience=patience),
+                )
+        for name, (policy, planner) in policies.items():
+            result = plannable.evaluate(policy, "tworoom", "detour", planner=planner, seed=seed)
             outcomes.setdefault(name, []).append(result.outcome.success)
     header(f"The prior alone, from {episodes} episodes", "Failures on `detour`", "By seed")
     for name, reached in outcomes.items():

@@ -94,3 +94,10 @@ def viewed(browser):
         return page
 
     return view
+
+
+@pytest.fixture
+def quick_audit(monkeypatch):
+    smaller = {"gauge.AIMED_PROBLEMS": 3, "gauge.RANDOM_TWISTS": 3, "gauge.STRESSED_COSTS": ("latent",)}
+    for name, value in (smaller | {"case.FRAMES": 12_000, "worlds.GOALS": 4}).items():
+        monkeypatch.setattr(f"plannable.audit.{name}", value)

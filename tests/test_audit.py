@@ -23,12 +23,7 @@ CHECKS = {
 MARKUP = "<script>alert(1)</script><b>$x^$"
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    for name, value in {"AIMED_PROBLEMS": 3, "RANDOM_TWISTS": 3, "STRESSED_COSTS": ("latent",)}.items():
-        monkeypatch.setattr(gauge, name, value)
-    monkeypatch.setattr("plannable.audit.case.FRAMES", 12_000)
-    monkeypatch.setattr("plannable.audit.worlds.GOALS", 6)
+pytestmark = pytest.mark.usefixtures("quick_audit")
 
 
 def test_a_healthy_model_passes_and_its_report_reads(room_model, room_data, tmp_path, cli, viewed):

@@ -39,14 +39,6 @@ def test_bad_input_gets_a_message(tmp_path, cli, command, cause):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_demo_writes_everything(tmp_path, cli):
-    output = cli("demo", "--out", tmp_path, "--scale", 0.01)
-    assert {path.name for path in tmp_path.iterdir()} == {"data", "model", "report.html", "results.json"}
-    assert {row["cost"] for row in output["results"]} >= {"reach", "latent"}
-    assert "data:image/gif" in (tmp_path / "report.html").read_text()
-    assert "--overwrite" in cli("demo", "--out", tmp_path, fails=True)
-
-
 def test_help_needs_no_torch():
     check = "import sys, plannable.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,6 +1,7 @@
 """What a released version wrote keeps opening. The files in fixtures/ are never regenerated."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 import plannable
 
+FIXTURES = Path(__file__).parent / "fixtures"
 
-@pytest.mark.parametrize("folder", sorted((Path(__file__).parent / "fixtures").iterdir()), ids=lambda path: path.name)
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("v*")), ids=lambda path: path.name)
 def test_stored_files_open_and_predict_the_same(folder):
     data, model = plannable.open_dataset(folder / "data"), plannable.load(folder / "model", "cpu")
     expected, episode = json.loads((folder / "expected.json").read_text()), data[0]
@@ -23,3 +26,12 @@ def test_stored_files_open_and_predict_the_same(folder):
         agent = plannable.Agent(model, planner=planner)
         agent.reset(first)
         assert np.abs(agent.act(first)).max() <= 1
+
+
+def test_a_ledger_of_version_1_opens_whole(tmp_path):
+    ledger = plannable.Ledger(shutil.copy(FIXTURES / "ledger-v1.sqlite", tmp_path))
+    model, log = plannable.load(FIXTURES / "v2/model", "cpu"), ledger.recent(10)
+    (episode,) = ledger.to_dataset(tmp_path / "data")
+    np.testing.assert_allclose(model.encode(episode.observations).latent[5::5], log.after, atol=1e-4)
+    np.testing.assert_array_equal(episode.actions, log.actions.reshape(10, 2))
+    assert [(row["name"], row["transitions"]) for row in ledger.contributors()] == [("arm", 2)]

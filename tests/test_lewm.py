@@ -1,11 +1,11 @@
 """Checkpoint import, against a forward pass that reads a LeWM state dict by its own names."""
 
-import json
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from foreign.lewm import DEPTH, WIDTH, lewm_weights, write_checkpoint
 from reference import relative_error
 
 import plannable
@@ -14,7 +14,6 @@ from plannable.model import pretrained
 from plannable.model.vit import ViT
 from plannable.training.config import PRESETS
 
-WIDTH, DEPTH = 128, 2
 NEW_SPELLING = {
     r"encoder\.layer\.": "layers.",
     r"attention\.attention\.(.)\w+": r"attention.\1_proj",
@@ -22,35 +21,6 @@ NEW_SPELLING = {
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
 }
-
-
-def lewm_weights():
-    torch.manual_seed(0)
-    layers = {"encoder.embeddings.patch_embeddings.projection": (WIDTH, 3, 14, 14), "encoder.layernorm": (WIDTH,)}
-    layers |= {"action_encoder.patch_embed": (10, 10, 1), "predictor.transformer.norm": (WIDTH,)}
-    layers |= {"action_encoder.embed.0": (24, 10), "action_encoder.embed.2": (WIDTH, 24)}
-    weights = {"encoder.embeddings.cls_token": torch.randn(1, 1, WIDTH)}
-    weights |= {"encoder.embeddings.position_embeddings": torch.randn(1, 5, WIDTH)}
-    weights |= {"predictor.pos_embedding": torch.randn(1, 3, WIDTH)}
-    for net in ("projector.net", "pred_proj.net"):
-        layers |= {f"{net}.0": (20, WIDTH), f"{net}.1": (20,), f"{net}.3": (WIDTH, 20)}
-        weights |= {f"{net}.1.running_mean": torch.randn(20), f"{net}.1.running_var": torch.rand(20) + 0.5}
-        weights |= {f"{net}.1.num_batches_tracked": torch.tensor(7)}
-    for i in range(DEPTH):
-        vit, block = f"encoder.encoder.layer.{i}", f"predictor.transformer.layers.{i}"
-        square = ("attention.query", "attention.key", "attention.value", "output.dense")
-        layers |= {f"{vit}.attention.{name}": (WIDTH, WIDTH) for name in square}
-        layers |= {f"{vit}.intermediate.dense": (32, WIDTH), f"{vit}.output.dense": (WIDTH, 32)}
-        layers |= {f"{vit}.layernorm_{name}": (WIDTH,) for name in ("before", "after")}
-        layers |= {f"{block}.attn.norm": (WIDTH,), f"{block}.attn.to_out.0": (WIDTH, 16)}
-        layers |= {f"{block}.mlp.net.0": (WIDTH,), f"{block}.mlp.net.1": (32, WIDTH), f"{block}.mlp.net.4": (WIDTH, 32)}
-        layers |= {f"{block}.adaLN_modulation.1": (6 * WIDTH, WIDTH)}
-        weights[f"{block}.attn.to_qkv.weight"] = torch.randn(48, WIDTH) / WIDTH**0.5
-    for name, shape in layers.items():
-        weight = torch.randn(shape)
-        weights[f"{name}.weight"] = weight / weight[0].numel() ** 0.5 if len(shape) > 1 else 1 + 0.2 * weight
-        weights[f"{name}.bias"] = 0.2 * torch.randn(shape[0])
-    return weights
 
 
 def plain_lewm(w, images, chunks):
@@ -101,15 +71,6 @@ def plain_lewm(w, images, chunks):
     return torch.stack(latents, 1)
 
 
-def write_checkpoint(folder, weights):
-    folder.mkdir()
-    torch.save(weights, folder / "weights.pt")
-    predictor = {"num_frames": 3, "input_dim": WIDTH, "hidden_dim": WIDTH, "depth": DEPTH, "heads": 2, "dim_head": 8}
-    config = {"_target_": "os.abort", "encoder": {"image_size": 28}, "predictor": predictor | {"mlp_dim": 32}}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
 @pytest.mark.parametrize("respell", [{}, NEW_SPELLING], ids=["published", "transformers 5"])
 def test_import_keeps_the_predictions(tmp_path, cli, respell):
     weights = saved = lewm_weights()
@@ -146,7 +107,12 @@ def test_pickled_objects_and_other_architectures_are_refused(tmp_path):
 
 def test_a_hub_name_is_downloaded(tmp_path, cli, monkeypatch):
     folder, asked = write_checkpoint(tmp_path / "cache", lewm_weights()), []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name: asked.append(repo) or folder / name)
+
+    def download(repo, name, repo_type=None):
+        asked.append(repo)
+        return (folder / name).resolve(strict=True)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert cli("import", "some-lab/lewm-pusht", "--out", tmp_path / "model")["imported_from"] == "LeWM"
     assert set(asked) == {"some-lab/lewm-pusht"}
 

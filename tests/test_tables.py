@@ -3,7 +3,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from plannable import ColumnChoice, PlannableError, import_dataset
+from plannable import ColumnChoice, PlannableError, import_dataset, train
 
 CLEAN = """episode,step,x,y,action_0,reward,state_angle
 a,0,0.5,1,2.25,0,7
@@ -37,9 +37,10 @@ def assert_clean(data):
         CLEAN.replace(",", ", ").replace("\n", ",\n"),
         "Rig 4, run of 2 May\noperator,7\n\n" + CLEAN,
         "Rig 4,,,,,,\n,,,,,,\n" + CLEAN.replace("b,0", "\n,,,,,,\n  \nb,0") + "\n\n",
+        CLEAN.replace("angle\n", "angle\n-,-,m,m,N,,rad\n"),
         "".join(LINES[i] for i in (0, 1, 4, 3, 5, 2)),
     ],
-    ids=["clean", "german excel", "tabs and capitals", "padded", "titles", "blank rows", "shuffled"],
+    ids=["clean", "german excel", "tabs and capitals", "padded", "titles", "blank rows", "units", "shuffled"],
 )
 def test_a_csv_reads_as_the_clean_one(tmp_path, content):
     assert_clean(imported(tmp_path, content))
@@ -107,3 +108,9 @@ def test_a_shift_is_found_and_mended(tmp_path, shift):
 def test_a_servos_lag_is_no_shift(tmp_path):
     data = import_dataset(write_log(tmp_path / "log.parquet", lag=5), tmp_path / "data")
     assert data.origin["alignment"]["verdict"] == "aligned"
+
+
+def test_logs_with_swapped_columns_do_not_train_together(tmp_path):
+    first = imported(tmp_path, CLEAN).path.rename(tmp_path / "first")
+    with pytest.raises(PlannableError, match="in that order"):
+        train([first, imported(tmp_path, CLEAN.replace("x,y", "y,x"))], tmp_path / "model")

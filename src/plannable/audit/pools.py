@@ -1,6 +1,6 @@
 """One fixed pool of candidates for each of several problems, with where each really leads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -59,7 +59,7 @@ def draw_candidates(model: WorldModel, state: State, goal: Tensor, seed: int) ->
     """What the model's default planner starts from: the prior's proposals, or its first samples."""
     strategy, generator = make_strategy(None, model), torch.Generator(model.device).manual_seed(seed)
     if strategy.proposals:
-        return propose(model, state, goal, CANDIDATES, strategy.horizon, generator)
+        return propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator)
     low, high = model.codec.bounds()
     shape = (len(goal), CANDIDATES, strategy.horizon, model.action_block, len(low))
     noise = CEM().colour(torch.randn(shape, generator=generator, device=model.device))

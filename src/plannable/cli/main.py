@@ -37,16 +37,20 @@ COMMANDS: dict[str, Any] = {
 }
 
 
+def parse(arguments: Sequence[str] | None) -> Command:
+    return tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="plannable",
+        description="World models that you can plan with.",
+        args=arguments,
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
+    )
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     as_json = "--json" in (arguments or sys.argv)
     try:
-        command: Command = tyro.extras.subcommand_cli_from_dict(
-            COMMANDS,
-            prog="plannable",
-            description="World models that you can plan with.",
-            args=arguments,
-            config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
-        )
+        command = parse(arguments)
         from plannable.cli.progress import progress_display
 
         with progress_display() as progress:

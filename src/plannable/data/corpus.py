@@ -41,6 +41,7 @@ class Corpus:
         items = [data] if isinstance(data, Dataset | str | PathLike) else data
         require(items, "Name at least one dataset.")
         datasets = [item if isinstance(item, Dataset) else Dataset(item) for item in items]
+        _check_orders(datasets)
         names = list(dict.fromkeys([*(name for d in datasets for name in d.columns), ACTIONS]))
         holders = {name: np.concatenate([d.holds(name) for d in datasets]) for name in names}
         shapes = {d.columns[STATE].row_shape for d in datasets if STATE in d.columns}
@@ -193,6 +194,20 @@ def cached(
                 file.write(np.ascontiguousarray(transform(block)).data)
                 report(file.tell() / (len(column) * example.nbytes))
     return Column([map_file(path, len(column), example.shape[1:], example.dtype)])
+
+
+def _check_orders(datasets: Sequence[Dataset]) -> None:
+    """The columns of a table are joined in the order of its file, so two files could mix them up."""
+    orders: dict[frozenset[str], list[str]] = {}
+    for dataset in datasets:
+        columns = dataset.origin.get("columns", {}) if dataset.origin.get("format", "").endswith(" log") else {}
+        for names in (columns.get("observe", []), (columns.get("action") or "").split(",")):
+            first = orders.setdefault(frozenset(names), names)
+            require(
+                names == first,
+                f"{dataset.path} has the columns {names}, but another dataset has them as {first}. Import it with "
+                "--observe and --action in that order.",
+            )
 
 
 def _joined(datasets: Sequence[Dataset], name: str) -> Column:

@@ -1,6 +1,8 @@
 """Write a dataset as stable-worldmodel's HDF5."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,6 @@ def export_dataset(
     data: Dataset | StrPath, out: StrPath, *, overwrite: bool = False, progress: Progress = silent
 ) -> dict[str, Any]:
     """Each episode's last action is NaN, as is every number that an episode lacks."""
-    import h5py
-
     dataset, out = data if isinstance(data, Dataset) else Dataset(data), Path(out)
     require(out.suffix in (".h5", ".hdf5"), f"--out must end in .h5 or .hdf5, but is {out}.")
     names = {column: _name(column, dataset.columns[column]) for column in dataset.columns}
@@ -35,7 +35,7 @@ def export_dataset(
     }
     with exclusive(out):
         check_no_file(out, overwrite)
-        with staged_file(out) as staging, h5py.File(staging, "w", libver="latest") as file:
+        with staged_file(out) as staging, _created(staging) as file:
             file[LENGTHS], file[OFFSETS] = dataset.lengths.astype(np.int32), ends - dataset.lengths
             file.attrs[NOTES] = json.dumps(notes)
             for done, (column, name) in enumerate(names.items(), 1):
@@ -44,6 +44,17 @@ def export_dataset(
                 _copy(dataset.columns[column], absent, file, name)
                 progress("export", done / len(names), name)
     return {"path": str(out), "episodes": len(dataset), "frames": int(ends[-1]), "columns": list(names.values())}
+
+
+@contextmanager
+def _created(path: Path) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(path, "w", libver="latest") as file:
+            yield file
+    except RuntimeError as error:  # which is how closing it on a full disk fails
+        raise OSError(f"Cannot write {path}: {error}") from None
 
 
 def _name(column: str, values: Column) -> str:

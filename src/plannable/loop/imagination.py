@@ -1,6 +1,7 @@
 """The model as a Gymnasium vector environment, and an action prior that practises in it."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -16,8 +17,7 @@ from plannable.model.rollouts import CONSTRAINT, GOAL, STOPS, UNCERTAIN, Predica
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
-from plannable.planning.planners import Planning
-from plannable.planning.proposals import PATIENCE
+from plannable.planning.planners import PATIENCE, Planning, make_strategy
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.progress import Progress, silent
 from plannable.training.loop import Budget, Losses, Objective, Trainer
@@ -132,9 +132,10 @@ def practise(
 ) -> WorldModel:
     """A copy whose action prior has learned what the planner does in imagination. Refused chunks teach nothing."""
     require_positive(transitions=transitions, steps=steps)
+    strategy = replace(make_strategy(planner, model), avoids_leaps=True)  # or it would teach the model's mistakes
     env, teacher = (
         ImaginedEnv(model, min(ENVIRONMENTS, transitions)),
-        Agent(model, planner=planner, cautious=False, seed=seed),
+        Agent(model, planner=strategy, cautious=False, seed=seed),
     )
     lessons, idle, rounds = [], np.zeros(env.num_envs, bool), -(-transitions // env.num_envs)
     env.reset(seed=seed)

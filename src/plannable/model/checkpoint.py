@@ -82,12 +82,12 @@ def save(model: WorldModel, folder: Path) -> None:
 
 def save_fitted(model: WorldModel, folder: Path) -> None:
     """Write everything but the weights. The model loads at every moment in between."""
-    actions = model.action_codec.to_json() if model.action_codec else None
-    manifest = {"version": VERSION, "config": asdict(model.config), "actions": actions, "record": model.record}
-    write_json(folder / MANIFEST, manifest)
     if len(model.fitted):
         parts = {name: [type(part).__name__, part.spec] for name, part in model.fitted.items()}
         write_tensors(folder / FITTED, model.fitted.state_dict(), {"encoder": model.fingerprint(), "parts": parts})
+    actions = model.action_codec.to_json() if model.action_codec else None
+    manifest = {"version": VERSION, "config": asdict(model.config), "actions": actions, "record": model.record}
+    write_json(folder / MANIFEST, manifest)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:

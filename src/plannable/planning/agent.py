@@ -96,8 +96,6 @@ class Agent(ChunkedPolicy):
             "MCTS compares costs across batches, and `hybrid` is z-scored within one. Choose another cost.",
         )
         self.cost = Charted(self.cost, chart) if chart else self.cost
-        # Passive episodes show what cannot be done, such as crossing a wall, but not what trying it does.
-        self._checks_leaps = model.config.predictor.null_action and self.cost_name == "reach"
         # A user's callables may wait for the device, which a CUDA graph cannot hold.
         capturable = (
             isinstance(cost, str) and sampling and not (constraint or chart or model.config.encoder == "custom")
@@ -148,6 +146,7 @@ class Agent(ChunkedPolicy):
             some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
             mended, after, _ = self._careful(*(x[some] for x in (*inputs, plans)))
             plans[mendable], verdicts[mendable] = mended[mendable[some]], after[mendable[some]]
+        require(not plans.isnan().any(), "The model or the cost gave NaN, so there is no plan. Check the observation.")
         return plans, STATUSES[verdicts.cpu().numpy()]
 
     def _decide(self, state: State) -> Plans:
@@ -174,15 +173,15 @@ class Agent(ChunkedPolicy):
             normal = self._engine.draw_noise((FUTURES, self.strategy.horizon), self._generator)
             cost, rows = CVaR(self.cost, self.risk), problem.rows // FUTURES
             problem = replace(problem, dynamics=partial(self._futures, normal), cost=cost, rows=rows)
-        if careful or self.constraint or self._checks_leaps:
+        if careful or self.constraint or self.strategy.avoids_leaps:
             problem = replace(problem, penalty=partial(self._penalty, careful))
         if careful and isinstance(planner, SamplingPlanner):
             samples, iterations = min(planner.samples, CAREFUL_SAMPLES), min(planner.iterations, CAREFUL_ITERATIONS)
             planner = replace(
                 planner, samples=samples, iterations=iterations, elites=min(planner.elites, samples // 8 + 1)
             )
-        if (count := self.strategy.proposals) and not (careful and planner):
-            drawn = propose(self._engine, state, target, count, self.strategy.horizon, self._generator)
+        if self.strategy.proposals and not (careful and planner):
+            drawn = propose(self._engine, state, target, self.strategy, self._generator)
             guess = problem.best(torch.cat([drawn, guess[:, None]], 1) if planner else drawn)
         plans = planner.plan(problem, self._generator, guess).actions if planner else guess
         path = self._engine.predict(state, plans)
@@ -194,7 +193,10 @@ class Agent(ChunkedPolicy):
             verdicts, mendable = refused.long(), refused & ~lost
         if self.constraint:
             verdicts[holds(self.constraint, path).any(-1)] = 2
-        return plans, verdicts, mendable
+        is_void = path.isnan().flatten(1).any(1)
+        if self.cost_name == "custom":
+            is_void |= self.cost(path[:, None], target)[:, 0].isnan()
+        return plans.masked_fill(is_void[:, None, None], torch.nan), verdicts, mendable & ~is_void
 
     def _futures(self, normal: Tensor, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
         """Every candidate meets the same noise, so that luck does not rank them."""
@@ -206,7 +208,7 @@ class Agent(ChunkedPolicy):
         penalty = torch.zeros_like(candidates[:, :, 0, 0])
         if self.constraint:
             penalty += VIOLATION_PENALTY * holds(self.constraint, latents).flatten(2).float().mean(-1)
-        if self._checks_leaps:
+        if self.strategy.avoids_leaps:
             path = join_time(start[0][:, None, -1:], latents.mean(2) if self.risk else latents)
             needed = self._engine.part("reach")(path[:, :, :-1], path[:, :, 1:])
             penalty += LEAP_PENALTY * (needed - LEAP * self.codec.block).relu().sum(-1)

@@ -1,6 +1,6 @@
 """Ways to plan, by name. `fit` picks a model's default among the first few, on held-out episodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plannable.model.world_model import WorldModel
 from plannable.planning.gradients import GaussNewton, GradientDescent
@@ -8,6 +8,8 @@ from plannable.planning.mcts import MCTS
 from plannable.planning.problem import Planner
 from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
+
+PATIENCE = 2.5
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Strategy:
     search: Planner | None  # None follows the best proposal as it is
     proposals: int = 0  # plans drawn from the action prior, the best of which starts the search
     subgoals: bool = False  # aim at the next landmark on a remembered route, rather than at the goal
+    avoids_leaps: bool = False  # distrust a predicted move that `reach` knows to take longer than a chunk
+    patience: float = PATIENCE  # the longest time that a proposal allows, over the shortest that `reach` knows of
 
     def __post_init__(self) -> None:
         require(self.proposals >= (self.search is None), "A strategy needs a search or at least one proposal.")
@@ -54,4 +58,5 @@ def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
         return planner if isinstance(planner, Strategy) else Strategy(planner)
     name = planner.lower().replace("-", "_")
     require(name in STRATEGIES, f"There is no planner '{planner}'. Choose from {', '.join(STRATEGIES)}.")
-    return STRATEGIES[name]
+    # Passive episodes show what cannot be done, such as crossing a wall, but not what trying it does.
+    return replace(STRATEGIES[name], avoids_leaps=model.config.predictor.null_action and "reach" in model.fitted)

@@ -58,7 +58,6 @@ class ChunkedPolicy:
                     self.surprise = self._reporter.report(path).reshape(batch)[()]
                 self._state = self._state.after(self._plans[:, 0], latent, history)
             self._batch, self._plans = batch, self._decide(self._state)
-            require(self._plans.isfinite().all(), "The plan holds NaN, so the model or the cost is damaged.")
             self.decisions += 1
             raw = (
                 self.codec.to_raw(self._plans[:, :1])
@@ -88,7 +87,9 @@ class ChunkedPolicy:
             self._reporter.restart()
 
     def _encode(self, flat: dict[str, Tensor]) -> Float[Tensor, "problems latent"]:
-        return self._encoder(*self._engine.prepare(flat))[0]
+        latents = self._encoder(*self._engine.prepare(flat))[0]
+        require(latents.isfinite().all(), "The observation is so far out of range that its latent is NaN or infinite.")
+        return latents
 
     def _predict(self, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
         return self._engine.predict(State(*start[:2]), candidates)

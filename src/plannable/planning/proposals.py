@@ -6,9 +6,9 @@ from torch import Tensor
 
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
+from plannable.planning.planners import Strategy
 from plannable.planning.problem import Candidates, one_hot_of
 
-PATIENCE = 2.5  # the longest time that a proposal allows, over the shortest that `reach` knows of
 NOISE = 0.75  # of a mode's own deviation
 
 
@@ -16,14 +16,16 @@ def propose(
     model: WorldModel,
     state: State,
     goal: Float[Tensor, "problems latent"],
-    samples: int,
-    horizon: int,
+    strategy: Strategy,
     generator: torch.Generator,
 ) -> Candidates:
     """The first sample takes the likeliest mode at each step. The others draw one, and allow more or less time."""
     prior, codec, goal, state = model.part("prior"), model.codec, goal[:, None], state.unsqueeze()
+    samples, horizon = strategy.proposals, strategy.horizon
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
-    patience = 1 + (PATIENCE - 1) * torch.where(free[:, 0], torch.linspace(0, 1, samples, device=goal.device), 0.5)
+    patience = 1 + (strategy.patience - 1) * torch.where(
+        free[:, 0], torch.linspace(0, 1, samples, device=goal.device), 0.5
+    )
     steps, (low, high) = model.part("reach")(state.latent, goal) * patience, codec.bounds()
     chunks = []
     for _ in range(horizon):

@@ -75,7 +75,8 @@ def _find_header(path: Path) -> _Header:
             [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])] for line in lines
         )
         rows = [(line, cells) for line, cells in split if any(cells)]
-        for (line, names), (_, below) in itertools.pairwise(rows):
+        for (_, above), (line, names), (_, below) in zip([(0, []), *rows], rows, rows[1:], strict=False):
+            names = above if _holds_units(names, above) else names
             wording = [name for name in names if name]
             is_data = len(below) == len(names) and any(map(NUMBER_LIKE.fullmatch, below))
             if len(wording) > 1 and is_data and not any(map(NUMBER_LIKE.fullmatch, wording)):
@@ -86,6 +87,12 @@ def _find_header(path: Path) -> _Header:
     )
     widest = max(sum(map(bool, header.names)) for header in found)
     return next(header for header in found if sum(map(bool, header.names)) == widest)
+
+
+def _holds_units(row: list[str], above: list[str]) -> bool:
+    """Units repeat, are left out or stand in brackets, whereas the names above them are all there and differ."""
+    has_names = len(row) == len(set(above)) == len(above) and all(above) and not any(map(NUMBER_LIKE.fullmatch, row))
+    return has_names and (len(set(row)) < len(row) or any(cell[:1] in ("", "-", "[", "(") for cell in row))
 
 
 def _is_numeric(header: _Header, position: int) -> bool:

@@ -1,5 +1,6 @@
 """What a reader offers, and how it reports a file that it cannot read."""
 
+import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -55,6 +56,8 @@ def reading(path: Path) -> Iterator[None]:
     except (PlannableError, MemoryError):
         raise
     except Exception as error:  # each format's library has exceptions of its own
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG):  # of a scratch file
+            raise
         raise PlannableError(f"{path} is truncated or damaged ({type(error).__name__}: {error!s:.200}).") from None
 
 

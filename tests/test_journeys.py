@@ -1,0 +1,98 @@
+"""The examples and the code in the docs, at a tiny size."""
+
+import contextlib
+import functools
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from foreign.lewm import lewm_weights, write_checkpoint
+
+import plannable
+from benchmarks.serving import served
+from examples import checkpoint, demo, fleet, recordings
+from plannable.cli.main import parse
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+pytestmark = pytest.mark.usefixtures("quick_audit")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def test_the_demo(tmp_path, capsys, cli):
+    demo.main(tmp_path, scale=0.01)
+    assert "decisions" in capsys.readouterr().out
+    assert "Verdicts" in (tmp_path / "report.html").read_text()
+    assert len(json.loads((tmp_path / "results.json").read_text())["findings"]) == 9
+    assert "data:image/gif" in (tmp_path / "report.html").read_text()
+    assert "--overwrite" in cli("demo", "--out", tmp_path, fails=True)
+
+
+def test_recordings_to_an_audit_and_an_agent(tmp_path, capsys):
+    recordings.main(ROOT / "tests/foreign/lerobot-v3.0", tmp_path, minutes=0.05, action_block=1)
+    assert "The first action" in capsys.readouterr().out
+    assert "push &lt;b&gt;left" in (tmp_path / "report.html").read_text()
+
+
+def test_a_checkpoint_to_a_diagnosis_and_a_planner(tiny_data, tmp_path, capsys):
+    plannable.export_dataset(tiny_data, tmp_path / "log.h5")
+    checkpoint.main(write_checkpoint(tmp_path / "lewm", lewm_weights()), tmp_path / "log.h5", tmp_path, minutes=0.03)
+    printed = capsys.readouterr().out
+    assert re.search("before, selection.*“latent”.*after, selection.*“reach”.*plans with 'reach'", printed, re.S)
+
+
+def test_a_served_model_with_several_clients(room_model, capsys):
+    fleet.main(room_model, episodes=2, goals=2)
+    assert "With version 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_links_in_the_docs(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if "plannable" in (words := shlex.split(line, comments=True)):
+            assert parse(words[words.index("plannable") + 1 :])
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        assert not anchor or anchor in [
+            re.sub(r"[^\w ]", "", x).replace(" ", "-") for x in re.findall("# (.*)", file.read_text().lower())
+        ]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_in_the_docs(page, room_model, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(room_model, "model")
+    shutil.copytree(tiny_data.path, "data")
+    monkeypatch.setattr("plannable.audit.repair.STEPS", 200)
+    monkeypatch.setattr(
+        plannable,
+        "practise",
+        functools.partial(lambda f, m, **_: f(m, transitions=16, steps=2), plannable.practise),
+        raising=False,
+    )
+    episode, model = tiny_data[0], plannable.load("model", "cpu")
+    frames, latent = episode.observations["pixels"], torch.zeros(1, 2)
+    names = {"plannable": plannable, "model": model, "frames": frames[:26], "joints": episode.state[:26]}
+    names |= {"actions": np.array(episode.actions[:25]), "observation": frames[0], "image": frames[0]}
+    names |= {"next_observation": frames[5], "goal_image": frames[-1], "in_danger": lambda z: z[..., 0] > 9}
+    names |= {
+        "propose": lambda states: np.zeros((3, 5, 2)),
+        "z0": latent,
+        "goal": latent,
+        "low": latent[0] - 1,
+        "high": latent[0] + 1,
+    }
+    names |= {"my_dynamics": lambda start, plans: plans.cumsum(2), "my_cost": lambda z, goal: z[:, :, -1].norm(dim=-1)}
+    with served("model", "fleet") if page.name == "serving.md" else contextlib.nullcontext() as names["url"]:
+        for block in blocks(page, "python"):
+            exec(block, names)

@@ -1,7 +1,6 @@
 """The model as a Gymnasium vector environment, and an action prior that practises in it."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -17,12 +16,14 @@ from plannable.model.rollouts import CONSTRAINT, GOAL, STOPS, UNCERTAIN, Predica
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
-from plannable.planning.planners import PATIENCE, Planning, make_strategy
+from plannable.planning.planners import PATIENCE, Planning, Strategy
+from plannable.planning.sampling import CEM
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.progress import Progress, silent
 from plannable.training.loop import Budget, Losses, Objective, Trainer
 
 ENVIRONMENTS, BATCH = 512, 512
+TEACHER = Strategy(CEM(32, 2, 6, horizon=6, spread=0.3), proposals=32)  # it keeps near the data, where the model holds
 
 
 class ImaginedEnv(VectorEnv):
@@ -126,16 +127,15 @@ def practise(
     *,
     transitions: int = 12_000,
     steps: int = 2000,
-    planner: Planning = None,
+    planner: Planning = TEACHER,
     seed: int = 0,
     progress: Progress = silent,
 ) -> WorldModel:
     """A copy whose action prior has learned what the planner does in imagination. Refused chunks teach nothing."""
     require_positive(transitions=transitions, steps=steps)
-    strategy = replace(make_strategy(planner, model), avoids_leaps=True)  # or it would teach the model's mistakes
     env, teacher = (
         ImaginedEnv(model, min(ENVIRONMENTS, transitions)),
-        Agent(model, planner=strategy, cautious=False, seed=seed),
+        Agent(model, planner=planner, cautious=False, seed=seed),
     )
     lessons, idle, rounds = [], np.zeros(env.num_envs, bool), -(-transitions // env.num_envs)
     env.reset(seed=seed)

@@ -75,7 +75,10 @@ class Trainer:
         self._names: list[str] = []
         alone = ranks.world_size() == 1
         self._forward = objective if alone else nn.parallel.DistributedDataParallel(objective)
-        self.update = graphed(self._update, self.device) if alone else self._update
+        self._capture()
+
+    def _capture(self) -> None:
+        self.update = graphed(self._update, self.device) if ranks.world_size() == 1 else self._update
 
     def run(self, budget: Budget, batches: Batches = lambda step: ()) -> Iterator[Status]:
         """Train until the budget is spent, with a pause every few steps and at the end.
@@ -128,6 +131,7 @@ class Trainer:
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
         for group in self.optimiser.param_groups:
             group["lr"] = self._rate  # loading copied it
+        self._capture()  # the optimiser's moments have moved
         self.step, self.done = int(state["position"][0]), state["position"][1].item()
 
     @torch.enable_grad()

@@ -15,9 +15,11 @@ from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
 from plannable.training.batches import gather
+from plannable.training.loop import Trainer
 from plannable.training.table import LatentTable, encode_rows
 
 REPORTED_CHUNKS = 5
+RISE, GAP = 1.15, 4.0  # of the held-out error, over its lowest and over the training error
 COLLAPSED_BELOW, DIVERGED_ABOVE = 0.003, 1000.0  # mean variance of a latent dimension; the target is 1
 
 
@@ -81,3 +83,17 @@ def check_health(errors: dict[str, Any], step: int, on_training_data: Callable[[
         f"The encoder collapsed by step {step}: held-out latents have variance {variance:.2g} instead of about "
         "1. Check that the observations change, and raise --sigreg or lower --learning-rate.",
     )
+
+
+class Overfitting:
+    """Keeps the best weights so far. A time budget can be far more than a small dataset needs."""
+
+    def __init__(self, trainer: Trainer, on_training_data: Callable[[], dict[str, Any]]) -> None:
+        self._trainer, self._on_training_data, self._lowest = trainer, on_training_data, math.inf
+        self.best: dict[str, Tensor] = {}
+
+    def has_begun(self, error: float) -> bool:
+        """The held-out error also rises when latents take in harder things, but then the training error follows."""
+        if error < self._lowest and self._trainer.done < 1:
+            self._lowest, self.best = error, {name: x.to("cpu", copy=True) for name, x in self._trainer.state().items()}
+        return error > RISE * self._lowest and error > GAP * self._on_training_data()["error"]

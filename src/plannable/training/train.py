@@ -35,13 +35,14 @@ from plannable.training.compiling import compiled_for_training
 from plannable.training.config import FitConfig, Recipe, TrainConfig
 from plannable.training.fit import Clock, default_steps, encode_tables, fit_parts
 from plannable.training.loop import Budget, Trainer
-from plannable.training.monitor import check_health, recalibrate, spot_check
+from plannable.training.monitor import Overfitting, check_health, recalibrate, spot_check
 from plannable.training.objectives import OBJECTIVES
 from plannable.training.refine import RolloutObjective
 from plannable.training.workspace import Workspace
 
 CHECKS = 10  # held-out measurements in a run, after the one at step 0
 CHECKPOINT_SECONDS = 30.0
+COOLED_FROM = 0.75  # of the schedule
 SMALL_DATASET = 50_000  # frames, below which random shifts are on by default
 LARGE_DATASET = 400_000  # frames, from which refining and fitting need more than a quarter of a time budget
 
@@ -166,21 +167,35 @@ class Job:
             budget = Budget(seconds=clock.share(1.0) - 60 * minutes * later)
         else:
             budget = Budget(steps=self.recipe.steps)
-        saved = time.monotonic()
+        saved, checks = time.monotonic(), CHECKS * (2 if minutes else 1)
+        on_training_data = partial(spot_check, self.model, self.train.acted(), self.recipe.batch)
+        watch = Overfitting(trainer, on_training_data)
         for status in trainer.run(budget, self.batches):
-            checked = status.done * CHECKS >= math.floor(curve[-1]["done"] * CHECKS) + 1
+            checked = status.done * checks >= math.floor(curve[-1]["done"] * checks) + 1
             if checked:
                 curve.append(self._measure(dict(status.losses)))
-                check_health(
-                    curve[-1], status.step, partial(spot_check, self.model, self.train.acted(), self.recipe.batch)
-                )
+                check_health(curve[-1], status.step, on_training_data)
             if checked or time.monotonic() - saved > CHECKPOINT_SECONDS:
                 self.workspace.save(trainer, curve, 60 * minutes - clock.share(1.0) if minutes else 0.0)
                 saved = time.monotonic()
             self.progress("train", status.done, f"{status}, held-out error {curve[-1]['error']:.2f}")
+            if checked and minutes and ranks.shared(watch.has_begun(curve[-1]["error"])):
+                curve = self._cool_down(watch, curve, clock)
+                break
         self.model.record = {"steps": trainer.step, "curve": curve, "train_keys": list(self.train.keys)}
         self.model.record["environments"] = {o["env"]: o["options"] for o in self.train.origins if "options" in o}
         return clock
+
+    def _cool_down(self, watch: Overfitting, curve: list[dict[str, Any]], clock: Clock) -> list[dict[str, Any]]:
+        """Go back to the best weights, and end the learning rate's schedule from there."""
+        self.trainer.restore(ranks.shared(watch.best))
+        curve, losses = [point for point in curve if point["step"] <= self.trainer.step], curve[-1]["losses"]
+        for status in self.trainer.run(
+            Budget(math.ceil(self.trainer.step / COOLED_FROM), clock.share(0.5)), self.batches
+        ):
+            self.progress("train, ending early against overfitting", status.done, str(status))
+            losses = dict(status.losses)
+        return [*curve, self._measure(losses)]
 
     def finish(self, clock: Clock) -> None:
         """Refine the predictor on frozen latents, and fit."""

@@ -16,7 +16,7 @@ from plannable.data.episode import Episode
 from plannable.data.modalities import is_image, is_text
 
 REACH = 12  # offsets that are tried, either way
-SAMPLED_STEPS, STEPS_PER_EPISODE, WIDEST = 6000, 500, 64
+SAMPLED_STEPS, STEPS_PER_EPISODE, WIDEST = 4000, 500, 64
 EXPLAINED = 0.2  # the share of a dimension's change that some offset must explain for it to count
 DECISIVE = 0.75  # the best offset's error over that of no offset
 TRACKING = 0.7  # the share of the actions' variance that the state explains when they are its targets
@@ -90,9 +90,8 @@ def _signal(episode: Episode) -> Float[np.ndarray, "frames d"] | None:
     frames = next((values for values in seen if is_image(values.shape[1:])), None)
     if frames is None:
         return None
-    stride = max(1, max(frames.shape[1:3]) // 48)
-    small = frames[:, ::stride, ::stride].astype(np.float32)
-    moments = []
-    for profile in (small.mean(1), small.mean(2)):
-        moments.append(np.linspace(-1, 1, profile.shape[1]) @ profile)
-    return np.concatenate([*moments, small.mean((1, 2))], 1)
+    stride = max(1, max(frames.shape[1:3]) // 32)
+    small = frames[:, ::stride, ::stride]
+    down, across = np.meshgrid(*(np.linspace(-1, 1, side) for side in small.shape[1:3]), indexing="ij")
+    weights = np.kron(np.stack([across, down, np.ones_like(down)], -1).reshape(-1, 3) / down.size, np.eye(3))
+    return (small.reshape(len(small), -1) @ weights.astype(np.float32)).astype(np.float64)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from plannable.runtime.errors import PlannableError, naming, require
 from plannable.runtime.files import StrPath, new_folder, write_json
 
 SHARD_BYTES = 1 << 30
+WORTH_A_THREAD = 1 << 20
 MAX_CHOICES = 1024
 
 Blocks = Iterable[np.ndarray]
@@ -51,6 +54,9 @@ class DatasetWriter:
         self._layout: dict[str, tuple[tuple[int, ...], str]] = {}
         self._shards: list[dict[str, list[Any]]] = []
         self._columns_held: list[tuple[str, ...]] = []  # by episode
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._column_file = cache(partial(column_file, folder))
         self._rows, self._low, self._high = 0, np.array(np.inf), np.array(-np.inf)
 
     def add(self, observations: Mapping[str, Blocks], actions: np.ndarray | None, state: np.ndarray | None) -> None:
@@ -63,6 +69,7 @@ class DatasetWriter:
         try:
             frames, key = self._write_episode(observations, actions, state)
         except PlannableError:
+            self._wait()
             self._size_files(len(self._shards) - 1)
             for position in range(known, len(self._layout)):
                 column_file(self._folder, len(self._shards) - 1, position).unlink()
@@ -112,6 +119,7 @@ class DatasetWriter:
             actions = self._checked_actions(_as_stored(ACTIONS, actions, 0))
             self._write(ACTIONS, [actions, actions[-1:]])
             self._low, self._high = np.minimum(self._low, actions.min(0)), np.maximum(self._high, actions.max(0))
+        self._wait()
         samples = {name: self._read(OBSERVED + name, (0, frames // 2, frames - 1)) for name in observations}
         return frames, Episode(samples, actions).key()
 
@@ -132,12 +140,19 @@ class DatasetWriter:
             found = values.shape[1:], values.dtype.str
             first = self._layout.setdefault(column, found)
             require(found == first, f"the rows of '{name}' are {found}, but the first has {first}.")
-            self._file(column).touch()
-            with self._file(column).open("r+b") as file:
-                file.seek((self._rows + rows) * self._row_bytes(column))
-                file.write(values.data)
+            write = partial(_write_at, self._file(column), (self._rows + rows) * self._row_bytes(column), values)
+            if values.nbytes > WORTH_A_THREAD:  # the next block is decoded meanwhile
+                self._wait()
+                self._writing = self._thread.submit(write)
+            else:
+                write()
             rows += len(values)
         return rows
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def _read(self, column: str, rows: Iterable[int]) -> np.ndarray:
         size, found = self._row_bytes(column), []
@@ -154,11 +169,17 @@ class DatasetWriter:
                 file.truncate(sum(self._shards[shard]["frames"]) * self._row_bytes(column))
 
     def _file(self, column: str) -> Path:
-        return column_file(self._folder, len(self._shards) - 1, list(self._layout).index(column))
+        return self._column_file(len(self._shards) - 1, list(self._layout).index(column))
 
     def _row_bytes(self, column: str) -> int:
         shape, dtype = self._layout[column]
         return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _write_at(path: Path, offset: int, values: np.ndarray) -> None:
+    with path.open("r+b" if path.exists() else "wb") as file:
+        file.seek(offset)
+        file.write(values.data)
 
 
 def _as_stored(name: str, given: np.ndarray, first_row: int) -> np.ndarray:

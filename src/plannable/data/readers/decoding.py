@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from plannable.data.images import fitted_size
+from plannable.data.images import MAX_STORED_SIZE, fitted_size
 from plannable.data.modalities import AUDIO_RATE
 from plannable.data.readers.source import reading
 from plannable.runtime.errors import require
@@ -26,7 +26,9 @@ def opened(path: Path) -> Iterator[Any]:
 
     with reading(path), path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
         require(container.streams.video, f"{path} is truncated, or holds no video.")
-        container.streams.video[0].thread_type = "AUTO"
+        container.streams.video[0].thread_type = (
+            "AUTO" if container.streams.video[0].height > MAX_STORED_SIZE else "NONE"
+        )
         yield container
 
 
@@ -124,12 +126,15 @@ def _turns(frame: Any) -> int:
 def _blocks(frames: Iterator[Any], size: tuple[int, int]) -> Iterator[np.ndarray]:
     from av.video.reformatter import VideoReformatter
 
-    reformatter, block, count, turns = VideoReformatter(), np.empty((FRAMES_PER_BLOCK, *size, 3), np.uint8), 0, None
+    scaler, converter = VideoReformatter(), VideoReformatter()
+    block, count, turns = np.empty((FRAMES_PER_BLOCK, *size, 3), np.uint8), 0, None
     for frame in frames:
         turns = _turns(frame) if turns is None else turns
         height, width = size[:: -1 if turns % 2 else 1]
-        method = "BILINEAR" if (frame.height, frame.width) == (height, width) else "AREA"
-        pixels = reformatter.reformat(frame, width, height, "rgb24", interpolation=method, threads=1).to_ndarray()
+        # In two steps, each of which has a fast kernel. At the same size, the first does nothing.
+        pixels = converter.reformat(
+            scaler.reformat(frame, width, height, threads=1), format="rgb24", threads=1
+        ).to_ndarray()
         block[count] = np.rot90(pixels, turns) if turns else pixels
         count += 1
         if count == FRAMES_PER_BLOCK:

@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,9 @@ class _Numbers:
         import pyarrow as pa
         import pyarrow.compute as pc
 
+        if self._point is not None:  # the usual case, in which a comma would be refused anyway
+            with suppress(pa.ArrowInvalid):
+                return cells.cast(pa.float64())
         commas = cells.filter(pc.match_substring(cells, ","))
         if self._point is None and len(points := cells.filter(pc.match_substring(cells, "."))):
             self._point = points[0].as_py()

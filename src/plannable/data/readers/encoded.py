@@ -1,7 +1,10 @@
 """Columns as Arrow holds them, and frames as JPEG or PNG files hold them."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,14 +17,15 @@ FRAMES_PER_BLOCK = 32
 
 
 def image_blocks(files: Iterable[Any]) -> Iterator[np.ndarray]:
-    block = []
-    for file in files:
-        block.append(np.asarray(Image.open(io.BytesIO(file), formats=("JPEG", "PNG", "WEBP")).convert("RGB")))
-        if len(block) == FRAMES_PER_BLOCK:
-            yield np.stack(block)
-            block = []
-    if block:
-        yield np.stack(block)
+    remaining = iter(files)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        while block := list(islice(remaining, FRAMES_PER_BLOCK)):
+            yield np.stack(list(pool.map(_decoded, block)))
+
+
+def _decoded(file: Any) -> np.ndarray:
+    image = Image.open(io.BytesIO(file), formats=("JPEG", "PNG", "WEBP"))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:

@@ -44,13 +44,19 @@ class Request:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file, whichever way its library fails on it."""
+    """Check that it is there and holds data, and name it whichever way its library fails on it."""
     require(path.exists(), f"{path} is missing. Download or copy it again.")
     if path.is_file():
         with path.open("rb") as file:
             head = file.read(len(LFS_POINTER))
         require(head, f"{path} is empty. Download or copy it again.")
         require(head != LFS_POINTER, f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    with damage_to(path):
+        yield
+
+
+@contextmanager
+def damage_to(path: Path) -> Iterator[None]:
     try:
         yield
     except (PlannableError, MemoryError):
@@ -75,7 +81,7 @@ def inside(folder: Path, relative: str) -> Path:
 def array_blocks(array: Any, start: int, stop: int, path: Path) -> Iterator[np.ndarray]:
     """Rows of an HDF5 or Zarr array."""
     rows = max(1, BLOCK_BYTES // max(1, array.dtype.itemsize * int(np.prod(array.shape[1:]))))
-    with reading(path):
+    with damage_to(path):
         for first in range(start, stop, rows):
             yield array[first : min(first + rows, stop)]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from plannable.data.readers import delimited
 from plannable.data.readers.encoded import arrow_blocks, arrow_shapes
-from plannable.data.readers.source import TEXT, Request, Source, files_within, reading
+from plannable.data.readers.source import TEXT, Request, Source, damage_to, files_within, reading
 from plannable.runtime.errors import PlannableError, require
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
@@ -33,7 +33,7 @@ class _Part:
 
     file: Path
     table: Any = None
-    rows: np.ndarray | None = None
+    rows: np.ndarray | range | None = None
     fault: PlannableError | None = None
 
 
@@ -56,8 +56,8 @@ def open_source(request: Request) -> Source:
         part = parts[episode]
         if part.fault:
             raise part.fault
-        require(name in part.table.column_names, f"it has no column '{name}'.")
-        with reading(part.file):
+        require(name in part.table.schema.names, f"it has no column '{name}'.")
+        with damage_to(part.file):
             yield from arrow_blocks(_take(part.table[name], part.rows), name)
 
     sensors = [name for name, shape in shapes.items() if shape != TEXT and name not in clocks]
@@ -97,13 +97,22 @@ def _episodes(file: Path, table: Any, column: str | None, needed: bool) -> list[
     require(not keys or np.isfinite(keys[0]).all(), f"{file} has a row with no step or time.")
     owners = np.zeros(len(table), np.int32)
     for name in matching:  # such as a run, and an episode within it
-        labels = table[name].cast("string")
-        blank = pc.or_kleene(labels.is_null(), pc.match_substring_regex(labels, "^(nan)?$"))
+        labels = table[name]
+        blank = (
+            labels.is_null(nan_is_null=True)
+            if _is_number(labels.type)
+            else pc.equal((labels := labels.cast("string").fill_null("")), "")
+        )
         require(not pc.any(blank).as_py(), f"{file}: data row {pc.index(blank, True).as_py() + 1} has no '{name}'.")
         owners = pc.index_in(labels, labels.unique()).to_numpy() + owners.astype(np.int64) * len(table)
     order = np.lexsort([*keys, owners])
     episodes = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
-    return [_Part(file, table.drop_columns(matching), rows, _repeats(keys, rows)) for rows in episodes]
+    require(len(table), f"{file} has no rows.")
+    table, spans = (
+        table.drop_columns(matching),
+        [range(x[0], x[-1] + 1) if (np.diff(x) == 1).all() else x for x in episodes],
+    )
+    return [_Part(file, table, span, _repeats(keys, rows)) for span, rows in zip(spans, episodes, strict=True)]
 
 
 def _repeats(keys: list[np.ndarray], rows: np.ndarray) -> PlannableError | None:
@@ -121,5 +130,7 @@ def _is_number(kind: Any) -> bool:
 
 def _take(column: Any, rows: Any) -> Any:
     """`take` on the whole of a chunked column would first join all its chunks."""
+    if isinstance(rows, range):
+        return column.slice(rows.start, len(rows))
     first = int(rows.min())
     return column.slice(first, int(rows.max()) + 1 - first).take(rows - first)

@@ -29,6 +29,7 @@ from plannable.runtime.errors import DistortedHandOff, PlannableError, require
 from plannable.runtime.files import StrPath, new_folder, read_manifest, staged_file, write_json
 
 VERSION = 2  # version 1 has no null action, audio, text, filling, anchors, painter or surprise
+SHARED_BELOW = 8 << 20  # bytes. Smaller tensors are copied before saving, since safetensors refuses shared ones
 MANIFEST, WEIGHTS, FITTED = "model.json", "weights.safetensors", "fitted.safetensors"
 
 PARTS: dict[str, Callable[..., nn.Module]] = {
@@ -94,7 +95,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
     with staged_file(path) as staging:
         staging.touch()
         mode = staging.stat().st_mode  # safetensors would leave the file private to its owner
-        flat = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+        flat = {
+            name: tensor.detach().to("cpu", copy=tensor.nbytes < SHARED_BELOW).contiguous()
+            for name, tensor in tensors.items()
+        }
         try:
             save_file(flat, staging, {"notes": json.dumps(notes or {})})
         except SafetensorError as error:

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from plannable.runtime.allocator import roomy_empty
+
 MAX_CELLS = 2048
 NEARBY_CELLS, NEARBY_PER_CELL = 2, 96  # what `nearby` reads, whatever the memory's size
 SEARCHED_CELLS = 32  # by `nearest`
@@ -67,10 +69,13 @@ class Memory(nn.Module):
         memory = cls(len(rows), latents.shape[1], len(used), len(lengths), actions.shape[1], tried.shape[1]).to(
             latents.device
         )
-        content = {"centres": centres[used], "latents": latents.half()[rows], "tried": tried[rows], "rows": rows}
+        memory.latents = roomy_empty(latents.shape, latents.device, torch.float16)
+        for slots, some in zip(memory.latents.split(16_384), rows.split(16_384), strict=True):
+            slots.copy_(latents[some])
+        content = {"centres": centres[used], "tried": tried[rows], "rows": rows}
         content |= {"slots": rows.argsort(), "actions": actions, "episodes": episodes}
         content |= {name: nn.functional.pad(x.cumsum(0), (1, 0)) for name, x in (("edges", sizes), ("starts", lengths))}
-        memory.load_state_dict(content)
+        memory.load_state_dict(content, strict=False)
         return memory
 
     def __len__(self) -> int:

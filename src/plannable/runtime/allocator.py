@@ -1,4 +1,4 @@
-"""Keep freed memory for reuse.
+"""Keep freed memory for reuse, and keep what grows with the data out of it.
 
 By default glibc hands large tensors back to the system as soon as they are freed, and faulting
 their pages in again takes up to a third of a training step or a search on the CPU.
@@ -6,9 +6,15 @@ their pages in again takes up to a third of a training step or a search on the C
 
 import ctypes
 import functools
+import math
 import platform
+import tempfile
+
+import numpy as np
+import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+WORTH_MAPPING = 16 << 20  # bytes
 
 
 @functools.cache
@@ -17,3 +23,15 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         libc.mallopt(M_TRIM_THRESHOLD, 512 << 20)
+
+
+def roomy_empty(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A large one on the CPU is backed by a temporary file, which the system can page out."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < WORTH_MAPPING:
+        return torch.empty(shape, dtype=dtype, device=device)
+    with tempfile.TemporaryFile() as file:
+        for _ in range(0, size, 1 << 20):  # written out, since a hole on a full disk would crash the process later
+            file.write(bytes(1 << 20))
+        file.flush()
+        return torch.from_numpy(np.memmap(file, np.uint8, "r+", shape=size)).view(dtype).view(shape)

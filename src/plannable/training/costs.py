@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plannable.model.distances import DistanceHead
 from plannable.model.world_model import WorldModel
+from plannable.runtime.allocator import roomy_empty
 from plannable.runtime.devices import autocast
 from plannable.training.calibration import affordable
 from plannable.training.loop import Losses, Objective
@@ -25,7 +26,10 @@ IMAGINED_CHUNKS, IMAGINED_WINDOWS = 3, 30_000
 def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent"]:
     """The table's latents, with a sample of them replaced by their predictions from 1 to 3 chunks before."""
     windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, affordable(model, IMAGINED_WINDOWS))
-    windows, imagined = windows[~table.is_passive[windows[:, 0]]], table.latents.clone()
+    windows, imagined = (
+        windows[~table.is_passive[windows[:, 0]]],
+        roomy_empty(table.latents.shape, model.device).copy_(table.latents),
+    )
     for rows in windows.split(1024):
         with autocast(model.device):
             predicted = model.predict(table.state(rows[:, :1]), table.chunks(rows[:, :-1]))

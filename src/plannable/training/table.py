@@ -15,6 +15,7 @@ from plannable.data.store import OBSERVED, STATE
 from plannable.model.encoders import some_of
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
+from plannable.runtime.allocator import roomy_empty
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
@@ -113,7 +114,7 @@ class LatentTable:
         order = order[np.argsort(corpus.lengths[order] <= model.action_block, kind="stable")]  # short ones last
         groups = min(len(order), math.ceil(corpus.lengths.sum() / _rows_per_call(model, corpus)))
         deadline, count, filled = time.monotonic() + seconds, 0, 0
-        views = torch.empty(1 + model.config.fills, int(corpus.lengths.sum()), model.config.latent, device=model.device)
+        views = roomy_empty((1 + model.config.fills, int(corpus.lengths.sum()), model.config.latent), model.device)
         for group in np.array_split(order, groups):
             rows = corpus.select(group).rows()
             views[:, filled : (filled := filled + len(rows))] = encode_rows(model, corpus, rows, is_prepared)

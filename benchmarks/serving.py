@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -177,5 +178,36 @@ def kills(model: Path, count: int = 20):
     return result
 
 
+def robot(model: Path, seconds: float = 10):
+    """At 30 Hz, with each plan slowed to 100 ms, and then with the server gone."""
+
+    class Slow(plannable.Client):
+        def plan(self, *arguments):
+            began, decision = time.monotonic(), super().plan(*arguments)
+            time.sleep(max(0, began + 0.1 - time.monotonic()))
+            return decision
+
+    def drive(state):
+        times, statuses, actions = [], [], []
+        for step in range(int(30 * seconds)):
+            if step % 100 == 99 and agent.status == "ok":
+                state = room.sample_states(1, RNG)
+            actions.append(agent.act(room.observe(state, 224, RNG)[0]))
+            state = room.step(state, actions[-1][None], RNG)
+            times.append(time.perf_counter())
+            statuses.append(agent.status)
+        gaps, change = 1000 * np.diff(times), np.abs(np.diff(actions, axis=0)).max()
+        print(f"{agent.missed} missed, gaps {gaps.min():.1f} to {gaps.max():.1f} ms, {dict(Counter(statuses))},")
+        print(f"  largest change {change:.2f}, last action {actions[-1]}")
+        return state
+
+    room, folder = TwoRoom(), tempfile.TemporaryDirectory()
+    with served(model, folder.name) as url:
+        agent = plannable.RobotAgent(Slow(url), rate=30, actions="relative", max_change=0.5)
+        agent.reset(FRAMES[1])
+        state = drive(room.sample_states(1, RNG))
+    drive(state)
+
+
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"speed": speed, "soak": soak, "kills": kills})
+    tyro.extras.subcommand_cli_from_dict({"speed": speed, "soak": soak, "kills": kills, "robot": robot})

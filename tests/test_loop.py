@@ -166,7 +166,7 @@ class Scripted:
     def encode(self, observation):
         return self.profile.at(np.zeros(1, np.float32))
 
-    def plan(self, state, goal, committed, previous):
+    def plan(self, state, goal, committed, previous, goal_is_whole):
         if self.status == "away":
             raise PlannableError("The server is away.")
         return Decision(np.full((4, 1), 10.0), self.status, 0)
@@ -222,14 +222,20 @@ def test_absolute_actions_ramp_and_hold_their_last_target(robot):
     assert service.reports[0] == [3, 3]
     assert (agent.missed, clock.now) == (0, pytest.approx(1.3))
     clock.now += 0.5
-    chunk(agent, service)
-    assert agent.missed == 1
+    assert (chunk(agent, service), agent.missed) == (([7, 7], "late"), 1)  # that plan was for half a second ago
 
 
 def test_relative_actions_ramp_down_to_rest(robot):
     agent = RobotAgent(service := robot[0], rate=10, actions="relative", max_change=4)
     agent.reset(0)
     assert [chunk(agent, service, status)[0] for status in ("ok", "away", "away")] == [[0, 0], [4, 8], [4, 0]]
+
+
+def test_a_fleet_distrusts_a_goal_that_it_has_never_seen(room_model, tmp_path, rng):
+    here, there = TwoRoom().observe(np.array([[60.0, 150.0], [60.0, 100.0]]), 32, rng)
+    with Fleet(room_model, tmp_path, device="cpu") as fleet:
+        goals = fleet.encode(np.stack([there, there[..., ::-1]])).latent
+        assert fleet.plan(fleet.encode(np.stack([here, here])), goals).status.tolist() == ["ok", "uncertain"]
 
 
 def test_planning_one_chunk_ahead_reaches_a_goal(room_model, tmp_path, rng):

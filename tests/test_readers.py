@@ -231,3 +231,13 @@ def test_g1(shared, tmp_path):
     with av.open(shared / "g1_lerobot/videos/chunk-000/observation.images.cam_high/episode_000001.mp4") as video:
         frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
     np.testing.assert_array_equal(data[1].observations["pixels"], frames)
+
+
+def test_goals_and_depth_are_not_observed_and_grey_frames_are_frames(tmp_path):
+    with h5py.File(shutil.copy(FOREIGN / "swm.h5", tmp_path / "log.h5"), "a") as file:
+        file["goal"], file["obs/wrist"] = file["pixels"][:], file["pixels"][..., 0]
+        file["depth"] = np.full((25, 16, 16, 1), 2.5)
+    data = import_dataset(tmp_path / "log.h5", tmp_path / "data")
+    assert data.describe()["kinds"] == {"obs/wrist": "image", "pixels": "image"}
+    with pytest.raises(PlannableError, match="images lie in"):
+        import_dataset(tmp_path / "log.h5", tmp_path / "depth", ColumnChoice(("depth",)))

@@ -112,6 +112,8 @@ def test_plain_json_pictures_and_limits(url):
         ("/rollout", {"state": state, "actions": options * 300}, 413, "rollouts"),
         ("/rollout", {"state": state, "actions": [[float("nan"), 0]] * 5}, 422, "finite"),
         ("/plan", {"state": state, "goal": [1, 2]}, 422, "shape"),
+        ("/similar", {"state": {"latents": {"dtype": "uint8", "shape": [2**24, 2**24, 0], "data": ""}}}, 422, "large"),
+        ("/encode", dict.fromkeys(range(50_000)), 413, "keys"),
         ("/rollback", {}, 422, "nothing to roll back"),
     ):
         assert (answer := ask(url, path, body))[0] == status

@@ -114,3 +114,18 @@ def test_logs_with_swapped_columns_do_not_train_together(tmp_path):
     first = imported(tmp_path, CLEAN).path.rename(tmp_path / "first")
     with pytest.raises(PlannableError, match="in that order"):
         train([first, imported(tmp_path, CLEAN.replace("x,y", "y,x"))], tmp_path / "model")
+
+
+def test_names_that_only_look_like_clocks_or_actions(tmp_path):
+    header = "trial,T,index,A1,act_pos,cmdVel,action_logprob,next_x,step_idx\n"
+    data = imported(tmp_path, header + "0,21,0.5,1,2,3,4,5,0\n0,20,0.9,1,2,3,4,5,1\n0,22,0.1,1,2,3,4,5,2\n")
+    assert data.origin["columns"]["observe"] == ["T", "index", "A1", "act_pos"]
+    assert data.origin["columns"]["action"] == "cmdVel"
+    np.testing.assert_array_equal(data[0].observations["sensors"][:, 0], [21, 20, 22])
+
+
+def test_trials_that_restart_in_each_session_stay_apart(tmp_path):
+    rows = [f"{s},{trial},{t + s / 9},{t}\n" for s in range(2) for trial in range(2) for t in range(3)]
+    with pytest.raises(PlannableError, match="time goes back"):
+        imported(tmp_path, content := "session,trial,time,x\n" + "".join(rows))
+    assert len(imported(tmp_path, content, episode_column="session,trial")) == 4

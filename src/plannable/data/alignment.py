@@ -52,7 +52,8 @@ def check_alignment(episodes: Iterable[Episode]) -> Alignment:
     moving = changes.var(0) > 1e-10 * before.var(0) + 1e-30
     changes = changes[:, moving] / changes[:, moving].std(0)
     errors = np.array([_residuals(_residuals(before, actions), changes).var(0) for actions in taken])
-    errors = errors[:, errors.min(0, initial=1) < 1 - EXPLAINED]
+    chance = (2 * taken[0].shape[1] + 8) / len(before)  # what the best of many offsets explains of noise
+    errors = errors[:, errors.min(0, initial=1) < 1 - EXPLAINED - chance]
     if not errors.size:
         return Alignment(
             "unclear", 0, "The actions explain too little of the changes to tell whether they are shifted."

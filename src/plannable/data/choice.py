@@ -12,8 +12,12 @@ from plannable.data.modalities import is_image
 from plannable.data.readers.source import TEXT, Source
 from plannable.runtime.errors import require
 
-ACTION_PARTS = re.compile(r"(?i)(actions?|act|cmd|command|control|ctrl)([\W_\d].*|[xyz])?|[au][\W_]?\d+\W?|u")
-OUTCOMES = re.compile(r"(?i)(next\W)?(rewards?|done|success|terminals?|terminated|truncated|return|seed)")
+ACTION_PARTS = re.compile(r"(?i:actions?|cmd|command|ctrl)([\W_\dA-Z].*|[xyz])?|(?i:act|control)_?\d+|[au]_?\d+|u")
+NOT_ACTIONS = {"logprob", "prob", "noise", "mode", "mask", "pad"}
+NOT_SENSED = {  # words of a name that mark bookkeeping, or what a robot could not know at that moment
+    *("goal", "next", "reward", "rewards", "return", "discount", "done", "success", "seed"),
+    *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "sec", "nanosec"),
+}
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -41,6 +45,12 @@ class ColumnChoice:
         shapes = source.shapes
         numeric = {name: shape for name, shape in shapes.items() if shape != TEXT and not is_image(shape)}
         action = _expand(self.action, shapes) if self.action else _default_action(numeric)
+        written = [name for name in shapes if name.lower() in ("action", "actions") and shapes[name] == TEXT]
+        require(
+            self.action or action or not written,
+            f"The column {written[:1]} holds text, but actions are numbers. Save a number a column, or pass "
+            "--action none.",
+        )
         state = _expand(self.state, shapes) if self.state else _default_state(numeric, source.states)
         anchor = _expand(self.relative_to, shapes) if self.relative_to else ()
         for name in (*action, *state, *anchor):
@@ -87,7 +97,21 @@ def _expand(patterns: str, shapes: Shapes) -> tuple[str, ...]:
 
 def _default_action(numeric: Shapes) -> tuple[str, ...]:
     whole = [name for name in numeric if name.lower() in ("action", "actions")]
-    return tuple(whole[:1] or filter(ACTION_PARTS.fullmatch, numeric))
+    return tuple(
+        whole[:1] or (name for name in numeric if ACTION_PARTS.fullmatch(name) and not _words(name) & NOT_ACTIONS)
+    )
+
+
+def _words(name: str) -> set[str]:
+    return set(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)))
+
+
+def _is_sensed(name: str) -> bool:
+    return not (
+        _words(name) & NOT_SENSED
+        or name in ("is_first", "is_last", "__index_level_0__")
+        or ACTION_PARTS.fullmatch(name)
+    )
 
 
 def _default_state(numeric: Shapes, spellings: Iterable[str]) -> tuple[str, ...]:
@@ -101,8 +125,9 @@ def _default_state(numeric: Shapes, spellings: Iterable[str]) -> tuple[str, ...]
 
 def _default_observed(source: Source, numeric: Shapes, action: tuple[str, ...], state: tuple[str, ...]) -> list[str]:
     """A state is observed only if a robot senses it, or if there is nothing else."""
-    cameras = [name for name, shape in source.shapes.items() if is_image(shape)]
-    others = [name for name in numeric if name not in action and not OUTCOMES.fullmatch(name)]
+    cameras = [name for name, shape in source.shapes.items() if is_image(shape) and _is_sensed(name)]
+    cameras = [name for name in cameras if "depth" not in _words(name)]
+    others = [name for name in numeric if name not in action and _is_sensed(name)]
     sensed = [name for name in source.sensors if name in others or source.shapes.get(name) == TEXT]
     apart = [name for name in sensed if name not in state or source.senses_state]
     return cameras + apart or sensed or others

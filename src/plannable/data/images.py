@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_STORED_SIZE = 224
+OVERSHOOT, DARKEST = 1.1, 20  # fractions whose largest lies between these are depths, say, and no image
 
 
 def resize(images: "UInt8[Tensor, 'n h w 3']", height: int, width: int) -> "UInt8[Tensor, 'n height width 3']":
@@ -55,14 +56,14 @@ def as_rgb_bytes(images: np.ndarray, name: str) -> UInt8[np.ndarray, "n h w 3"]:
     if images.ndim == 3:
         images = images[..., None]
     if images.shape[-1] not in (1, 3, 4):
-        require(images.shape[1] in (1, 3, 4), f"'{name}' has the shape {images.shape}, which is not an image's.")
+        require(images.shape[1] in (1, 3), f"'{name}' has the shape {images.shape}, which is not one image a step.")
         images = images.transpose(0, 2, 3, 1)
     if images.dtype != np.uint8:
         low, high = images.min(), images.max()
         require(
-            low >= 0 and high <= 255,
+            low >= 0 and high <= 255 and (high <= OVERSHOOT or high > DARKEST or not (images % 1).any()),
             f"'{name}' has values from {low} to {high}, but images lie in 0–255 or 0–1. "
             "Choose other columns with --observe.",
         )
-        images = np.rint(images * 255 if high <= 1 else images).astype(np.uint8)
+        images = np.rint(np.minimum(images, 1) * 255 if high <= OVERSHOOT else images).astype(np.uint8)
     return images.repeat(3, -1) if images.shape[-1] == 1 else images[..., :3]

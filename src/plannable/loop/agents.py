@@ -23,15 +23,17 @@ class _Episode:
     def __init__(self, service: Service, goal: Any, keep_observations: bool) -> None:
         self._service, self._keeps, self._name = service, keep_observations, uuid.uuid4().hex
         self._goal, self._step = service.encode(goal).latent, -2
+        self._is_whole = len(by_name(goal, service.profile.modalities)) >= len(service.profile.modalities)
         self._trail: Trail | None = None
         self._previous: np.ndarray | None = None
 
     def decide(self, step: int, frames: list[Seen], done: Chunk | None, committed: Chunk | None) -> Decision:
         """`frames` end with the present. Where a step was skipped, the history begins anew."""
         service, profile = self._service, self._service.profile
+        before, self._trail = self._trail, None  # until this step is through, so that a second try reports nothing
         here = service.encode(frames[-1])
-        if self._trail is not None and done is not None and step == self._step + 1:
-            path = self._trail.after(done, here.latent)
+        if before is not None and done is not None and step == self._step + 1:
+            path = before.after(done, here.latent)
             trails, observations = (
                 Trail(path.latents[None], path.actions[None]),
                 [stacked(frames)] if self._keeps else None,
@@ -39,7 +41,7 @@ class _Episode:
             service.submit(Transitions(profile.encoder, [self._name], np.array([self._step]), trails, observations))
             here = path.last(profile.history)
         self._trail, self._step = here, step
-        decision = service.plan(here, self._goal, committed, self._previous)
+        decision = service.plan(here, self._goal, committed, self._previous, self._is_whole)
         self._previous = decision.actions
         return decision
 
@@ -119,6 +121,12 @@ class RobotAgent(_ChunkedAgent):
         self._rest = (
             None if actions == "absolute" else self._checked(np.zeros(len(space.low)) if rest is None else rest, "rest")
         )
+        is_allowed = (
+            self._rest is None or rest is None or (self._rest == np.clip(self._rest, space.low, space.high)).all()
+        )
+        require(
+            is_allowed and not (space.choices and np.any(np.mod(rest or 0, 1))), f"rest must be an action of {space}."
+        )
         self._period, self._max_change, self._worker = 1 / rate, np.asarray(max_change), ThreadPoolExecutor(1)
         self._last, self._due = self._rest, -math.inf
         self._job: tuple[_Episode, int, Future[Decision]] | None = None
@@ -133,13 +141,17 @@ class RobotAgent(_ChunkedAgent):
         self._due = -math.inf
 
     def act(self, observation: Any) -> np.ndarray:
-        action, now = super().act(observation), time.monotonic()
-        self._last = np.array(action, np.float32).ravel()
-        if now > self._due + self._period:
-            self.missed += self._due > -math.inf
-            self._due = now
+        """Give it the function that reads the sensors, and it reads them on the tick, when the last action has run."""
+        now, block = time.monotonic(), self.service.profile.action_block
+        if self._due > -math.inf and now > self._due + self._period:
+            self.missed += 1
+            if now > self._due + block * self._period:  # the world has moved on, so skip to a chunk with no plan
+                self._steps, self._frames = (self._steps // block + 2) * block, []
+        self._due = now if now > self._due + self._period else self._due
         time.sleep(max(0.0, self._due - now))
         self._due += self._period
+        action = super().act(observation() if callable(observation) else observation)
+        self._last = np.array(action, np.float32).ravel()
         return action
 
     def _next_chunk(self, episode: _Episode, step: int, frames: list[Seen]) -> Chunk:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from plannable.data.transitions import Trail, Transitions
 from plannable.loop.experience import Experience
@@ -106,6 +106,7 @@ class Fleet:
         goal: Float[np.ndarray, "*batch latent"],
         committed: Float[np.ndarray, "*batch block action"] | None = None,
         previous: Float[np.ndarray, "*batch steps action"] | None = None,
+        goal_is_whole: bool | Bool[np.ndarray, "*batch"] = True,
     ) -> Decision:
         """From `state`, or from where the `committed` chunk will lead. `previous` is the last plan, to start from."""
         version, batch = self.versions.current, state.latents.shape[:-2]
@@ -113,16 +114,18 @@ class Fleet:
         start = as_state(
             model, Trail(*(x.reshape(count, *x.shape[len(batch) :]) for x in (state.latents, state.actions)))
         )
-        lost = np.zeros(count, bool)
+        target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, -1)
+        lost = model.is_unfamiliar(target).cpu().numpy() & np.ravel(goal_is_whole)
         if committed is not None:
-            chunk, lost = model.chunks(committed).view(count, 1, -1), model.is_unfamiliar(start.latent).cpu().numpy()
+            chunk = model.chunks(committed).view(count, 1, -1)
+            lost |= model.is_unfamiliar(start.latent).cpu().numpy()
             start = start.after(chunk[:, 0], model.predict(start, chunk)[:, 0], self.profile.history)
         guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
         guess = guess if guess is not None and guess.shape[1] == agent.strategy.horizon else None
         with self._planning:
-            plans, statuses = agent.plan(start, torch.tensor(goal, device=model.device).view(count, -1), guess)
+            plans, statuses = agent.plan(start, target, guess)
         actions = model.codec.to_raw(plans).cpu().numpy()
-        statuses = np.where(lost & (statuses == "ok"), "uncertain", statuses).reshape(batch)
+        statuses = np.where(lost & agent.cautious & (statuses == "ok"), "uncertain", statuses).reshape(batch)
         return Decision(
             actions.reshape(*batch, *actions.shape[1:]), statuses if batch else str(statuses), version.number
         )

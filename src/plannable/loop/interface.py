@@ -51,7 +51,12 @@ class Service(Protocol):
     def encode(self, observation: Any) -> Trail: ...
 
     def plan(
-        self, state: Trail, goal: np.ndarray, committed: np.ndarray | None = None, previous: np.ndarray | None = None
+        self,
+        state: Trail,
+        goal: np.ndarray,
+        committed: np.ndarray | None = None,
+        previous: np.ndarray | None = None,
+        goal_is_whole: bool = True,
     ) -> Decision: ...
 
     def submit(self, transitions: Transitions) -> object: ...

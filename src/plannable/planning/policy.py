@@ -45,29 +45,28 @@ class ChunkedPolicy:
             self._batch is None or batch == self._batch,
             f"The agent was reset with the batch shape {tuple(self._batch or ())}, not {tuple(batch)}.",
         )
-        if self._reporter:
-            self._reporter.see(flat)
-        if not self._queue:
-            latent = self._encode(flat)
-            if self._state is None or self._plans is None:
-                self._state = State(latent[:, None], latent.new_zeros(len(latent), 0, self.model.config.chunk))
-            else:
-                history = self.model.config.predictor.history
-                if self._reporter:
-                    path = self._state.after(self._plans[:, 0], latent, history + 1)
-                    self.surprise = self._reporter.report(path).reshape(batch)[()]
-                self._state = self._state.after(self._plans[:, 0], latent, history)
-            self._batch, self._plans = batch, self._decide(self._state)
-            self.decisions += 1
-            raw = (
-                self.codec.to_raw(self._plans[:, :1])
-                .transpose(0, 1)
-                .cpu()
-                .numpy()
-                .reshape(self.codec.block, *batch, -1)
-            )
-            self._queue = list(raw[..., 0].astype(np.int64) if self.codec.space.choices else raw)
+        try:
+            if self._reporter:
+                self._reporter.see(flat)
+            self._queue = self._queue or self._next_chunk(flat, batch)
+        except BaseException:  # a second try must not take this moment for the end of a chunk
+            self._restart(self._batch)
+            raise
         return self._queue.pop(0)
+
+    def _next_chunk(self, flat: dict[str, Tensor], batch: torch.Size) -> list[np.ndarray]:
+        latent, history = self._encode(flat), self.model.config.predictor.history
+        if self._state is None or self._plans is None:
+            self._state = State(latent[:, None], latent.new_zeros(len(latent), 0, self.model.config.chunk))
+        else:
+            if self._reporter:
+                path = self._state.after(self._plans[:, 0], latent, history + 1)
+                self.surprise = self._reporter.report(path).reshape(batch)[()]
+            self._state = self._state.after(self._plans[:, 0], latent, history)
+        self._batch, self._plans = batch, self._decide(self._state)
+        self.decisions += 1
+        raw = self.codec.to_raw(self._plans[:, :1]).transpose(0, 1).cpu().numpy().reshape(self.codec.block, *batch, -1)
+        return list(raw[..., 0].astype(np.int64) if self.codec.space.choices else raw)
 
     def narrow(self, keep: Bool[np.ndarray, "problems"]) -> None:
         """Carry on with only some of a batch with one axis, such as the episodes that have not ended."""

@@ -6,7 +6,7 @@ loop itself, since handing them to a thread would cost more than they do.
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ import numpy as np
 from plannable.service.limits import overloaded
 
 QUICK = 0.02  # seconds
+MOST_SHAPES = 256
 
 Arrays = dict[str, np.ndarray]
 """With the rows of a request on their first axis."""
@@ -24,7 +25,7 @@ Arrays = dict[str, np.ndarray]
 class _Waiting:
     arrays: Arrays
     rows: int
-    key: Sequence[object]
+    key: Hashable
     answer: "asyncio.Future[Arrays]"
 
 
@@ -34,12 +35,12 @@ class Batcher:
         self._queue: list[_Waiting] = []
         self._task: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1)
-        self._seconds_per_byte: float | None = None  # in the last batch
+        self._seconds_per_row: dict[Hashable, float] = {}  # in the last batch of each shape
 
     async def __call__(self, arrays: Arrays) -> Arrays:
         if self._estimate(self._queue) > self._wait_seconds:
             raise overloaded()
-        key = [(name, x.shape[1:], x.dtype) for name, x in arrays.items()]
+        key = tuple((name, x.shape[1:], x.dtype) for name, x in arrays.items())
         waiting = _Waiting(arrays, len(next(iter(arrays.values()))), key, asyncio.get_running_loop().create_future())
         self._queue.append(waiting)
         if self._task is None or self._task.done():
@@ -47,7 +48,7 @@ class Batcher:
         return await waiting.answer
 
     def _estimate(self, batch: list[_Waiting]) -> float:
-        return (self._seconds_per_byte or 0) * _size(batch)
+        return sum(waiting.rows * self._seconds_per_row.get(waiting.key, 0) for waiting in batch)
 
     async def _drain(self) -> None:
         while self._queue:
@@ -65,7 +66,7 @@ class Batcher:
         joined = {name: np.concatenate([w.arrays[name] for w in batch]) for name in batch[0].arrays}
         began = time.perf_counter()
         try:
-            if self._seconds_per_byte is not None and self._estimate(batch) < QUICK:
+            if batch[0].key in self._seconds_per_row and self._estimate(batch) < QUICK:
                 results = self._work(joined)
             else:
                 results = await asyncio.get_running_loop().run_in_executor(self._thread, self._work, joined)
@@ -76,12 +77,10 @@ class Batcher:
                 elif not waiting.answer.done():
                     waiting.answer.set_exception(error)
             return
-        self._seconds_per_byte, first = (time.perf_counter() - began) / _size(batch), 0
+        if len(self._seconds_per_row) > MOST_SHAPES:
+            self._seconds_per_row.clear()
+        self._seconds_per_row[batch[0].key], first = (time.perf_counter() - began) / sum(w.rows for w in batch), 0
         for waiting in batch:
             rows = slice(first, first := first + waiting.rows)
             if not waiting.answer.done():
                 waiting.answer.set_result({name: x[rows] for name, x in results.items()})
-
-
-def _size(batch: list[_Waiting]) -> int:
-    return sum(x.nbytes for waiting in batch for x in waiting.arrays.values()) + 1

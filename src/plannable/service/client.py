@@ -7,8 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from plannable.data.episode import ActionSpace
+from plannable.data.images import fitted_size
+from plannable.data.modalities import is_image
 from plannable.data.transitions import Trail, Transitions
 from plannable.loop.agents import ServedAgent
 from plannable.loop.interface import Decision, Profile, Receipt
@@ -73,9 +76,23 @@ class Client:
         ]
 
     def plan(
-        self, state: Trail, goal: np.ndarray, committed: np.ndarray | None = None, previous: np.ndarray | None = None
+        self,
+        state: Trail,
+        goal: np.ndarray,
+        committed: np.ndarray | None = None,
+        previous: np.ndarray | None = None,
+        goal_is_whole: bool = True,
     ) -> Decision:
-        return Decision(**self._ask("/plan", state=vars(state), goal=goal, committed=committed, previous=previous))
+        return Decision(
+            **self._ask(
+                "/plan",
+                state=vars(state),
+                goal=goal,
+                committed=committed,
+                previous=previous,
+                goal_is_whole=goal_is_whole,
+            )
+        )
 
     def agent(self, *, keep_observations: bool = False) -> ServedAgent:
         return ServedAgent(self, keep_observations=keep_observations)
@@ -87,7 +104,9 @@ class Client:
             "episodes": list(transitions.episodes),
             "steps": transitions.steps.tolist(),
         }
-        frames = transitions.observations and list(map(dict, transitions.observations))
+        frames = transitions.observations and [
+            {name: _stored(x) for name, x in each.items()} for each in transitions.observations
+        ]
         return Receipt(
             **self._ask(
                 "/transitions", **query, **vars(transitions.trails), observations=frames, contributor=self.contributor
@@ -128,3 +147,10 @@ class Client:
         while (model := self.describe())["updating"]:
             time.sleep(POLL_SECONDS)
         return {**model["last_update"], "version": model["version"]}
+
+
+def _stored(frames: np.ndarray) -> np.ndarray:
+    """At the size that the ledger keeps, since a chunk of full frames may not fit in a request."""
+    if not is_image(frames.shape[1:]) or (size := fitted_size(*frames.shape[1:3])) == frames.shape[1:3]:
+        return frames
+    return np.array([Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR) for frame in frames])

@@ -34,11 +34,11 @@ class Connection:
         try:
             status, text = self._exchange(method, self._parts.path.rstrip("/") + path, body)
             answer = json.loads(text, object_hook=unpack_object)
-        except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
+        except (OSError, http.client.HTTPException, ValueError) as error:
             raise Unavailable(f"{self.url} does not answer as a plannable server ({error!r}).") from None
         if status >= 400:
-            raise (Unavailable if status >= 500 or status == 408 else PlannableError)(
-                answer.get("error", f"HTTP {status}")
+            raise (Unavailable if status >= 500 or status in (408, 429) else PlannableError)(
+                answer["error"] if isinstance(answer, dict) and "error" in answer else f"HTTP {status}"
             )
         return answer
 

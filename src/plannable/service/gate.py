@@ -17,6 +17,7 @@ from plannable.service.tokens import Member, digest
 
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 BODY_SECONDS = 30.0
+MOST_ITEMS, MOST_KEYS = 1_500_000, 40_000
 HEADERS = {401: {"WWW-Authenticate": 'Basic realm="plannable"'}, 503: {"Retry-After": "1"}}
 
 
@@ -51,7 +52,7 @@ class Gate:
             headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
             self._check_origin(headers)
             scope["member"] = None if scope["path"] in OPEN_PATHS else self._member(headers.get(b"authorization", ""))
-            size = self._admitted(headers)
+            size = self._admitted(headers) if scope["method"] == "POST" and scope["member"] else 0
             self._bytes += size
             messages = [await self._body(receive)] if size else [{"type": "http.request"}]
 
@@ -112,4 +113,7 @@ class Gate:
                     more = message.get("more_body", False)
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive within {BODY_SECONDS:.0f} s.") from None
+        # Parsed, each item takes far more memory and time than its bytes do.
+        at_most(body.count(b",") + body.count(b"["), MOST_ITEMS, "JSON items, where packed arrays would do")
+        at_most(body.count(b":"), MOST_KEYS, "JSON keys")
         return {"type": "http.request", "body": bytes(body)}

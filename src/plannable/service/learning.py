@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -92,8 +93,9 @@ class Learning:
 
     def update_when_due(self, after: int, stop: threading.Event) -> None:
         while not stop.wait(POLL_SECONDS):
-            if not self._error and self._fleet.is_due(after) and self._busy.acquire(blocking=False):
-                self._update()
+            with suppress(OSError):  # a ledger that cannot be read now is tried again
+                if not self._error and self._fleet.is_due(after) and self._busy.acquire(blocking=False):
+                    self._update(unless_paused=True)
 
     def _change(self, change: Callable[[], object], then_update: bool) -> None:
         if not self._busy.acquire(blocking=False):
@@ -108,10 +110,11 @@ class Learning:
         else:
             self._busy.release()
 
-    def _update(self) -> None:
+    def _update(self, unless_paused: bool = False) -> None:
         try:
             self._error = ""
-            self._fleet.update()
+            if not (unless_paused and self._fleet.ledger.note("paused")):  # by a rollback since it fell due
+                self._fleet.update()
         except Exception:
             logging.getLogger(__name__).exception("An update failed")
             self._error = "The update failed, and the model is unchanged. The server's log has the cause."

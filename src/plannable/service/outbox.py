@@ -20,7 +20,7 @@ class Outbox:
     def __init__(self, send: Callable[[Transitions], object]) -> None:
         self._send, self._changed, self._bytes = send, threading.Condition(), 0
         self._waiting: deque[Transitions] = deque()
-        self._refusal: PlannableError | None = None
+        self._refusal: Exception | None = None
         self._sender: threading.Thread | None = None
 
     def put(self, transitions: Transitions) -> None:
@@ -55,7 +55,7 @@ class Outbox:
             except Unavailable:
                 time.sleep(RETRY_SECONDS)
                 continue
-            except PlannableError as refusal:
+            except Exception as refusal:  # whatever it is, the reports after this one have to go on
                 self._refusal = refusal
             with self._changed:
                 self._bytes -= _size(self._waiting.popleft())

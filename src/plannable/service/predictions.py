@@ -70,6 +70,7 @@ class Predictions:
         """The default agent's plan from a state to a goal latent."""
         state, block = self._state(query.state), self._fleet.profile.action_block
         arrays = {"latents": (state.latents, 2), "between": (state.actions, 3), **self._goal(query.goal)}
+        arrays["whole"] = np.array(query.goal_is_whole), 0
         for name, given in (("committed", query.committed), ("previous", query.previous)):
             if given is not None:
                 arrays[name] = self._actions(given, name)[..., : (MAX_CHUNKS + 1) * block, :], 2
@@ -134,7 +135,11 @@ class Predictions:
 
     def _planned(self, rows: Arrays) -> Arrays:
         decision = self._fleet.plan(
-            Trail(rows["latents"], rows["between"]), rows["goal"], rows.get("committed"), rows.get("previous")
+            Trail(rows["latents"], rows["between"]),
+            rows["goal"],
+            rows.get("committed"),
+            rows.get("previous"),
+            rows["whole"],
         )
         return {
             "actions": decision.actions,

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field
 
+from plannable.data.modalities import TEXT_BYTES
 from plannable.data.transitions import Trail
 from plannable.loop.interface import Profile
 from plannable.loop.ledger import LOCAL, LONGEST_NAME
@@ -29,7 +30,7 @@ class Packed(Body):
     """An array as little-endian bytes."""
 
     dtype: Literal["uint8", "float32", "int64"]
-    shape: Annotated[list[Annotated[int, Field(ge=0, le=1 << 24)]], Field(max_length=MAX_AXES)]
+    shape: Annotated[list[Annotated[int, Field(ge=0, le=1 << 24)]], Field(max_length=MAX_AXES), FailFast()]
     data: str = Field(description="base64")
 
 
@@ -84,6 +85,7 @@ class Branch(Query):
 class Plan(Query):
     state: State
     goal: Array = Field(description="(..., latent)")
+    goal_is_whole: bool = Field(True, description="False if the goal's observation left out modalities")
     committed: Array | None = Field(None, description="A chunk that will run first")
     previous: Array | None = Field(None, description="The last plan, from which the search starts")
 
@@ -96,11 +98,13 @@ class Similar(Query):
 
 class Report(Query):
     encoder: Name
-    episodes: list[Name]
-    steps: list[Annotated[int, Field(ge=0, lt=1 << 53)]]
+    episodes: Annotated[list[Name], FailFast()]
+    steps: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 53)]], FailFast()]
     latents: Array = Field(description="(n, frames, latent). The last two frames are z and z′")
     actions: Array = Field(description="(n, frames - 1, block, action), raw")
-    observations: list[dict[str, Modality]] | None = Field(None, description="Of each, the block + 1 from z to z′")
+    observations: Annotated[list[dict[str, Modality]], FailFast()] | None = Field(
+        None, description="Of each, the block + 1 from z to z′"
+    )
     contributor: Name = Field(LOCAL, description="On a server with tokens, the token's owner counts instead")
 
 
@@ -195,6 +199,8 @@ def decoded(observations: list[Any], config: ModelConfig, limits: Limits) -> lis
                 isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts),
                 f"'{name}' must be text, or a list of texts.",
             )
+            at_most(len(texts), limits.batch, "texts")
+            at_most(max(map(len, texts)), TEXT_BYTES, "characters in one text")
             return np.array(given)
         require(not isinstance(given, str), f"""'{name}' must be an array, or for a picture {{"image": BASE64}}.""")
         if name not in cameras:

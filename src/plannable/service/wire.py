@@ -32,6 +32,7 @@ def unpacked(dtype: str, shape: Any, data: str) -> np.ndarray:
     except ValueError:
         raise PlannableError(f"An array's data is not base64 of {dtype} values.") from None
     require(values.size == math.prod(shape), f"An array has {values.size} values, but the shape {tuple(shape)}.")
+    require(math.prod(filter(None, shape)) < 1 << 32, f"An array has the shape {tuple(shape)}, which is too large.")
     return values.reshape(shape)
 
 

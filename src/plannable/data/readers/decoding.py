@@ -114,7 +114,8 @@ def _nearest(frames: Iterator[Any], times: np.ndarray, fps: float, path: Path) -
             current, following = following, next(frames, None)
         require(
             current is not None and abs(current.time - time) <= NEAREST / fps,
-            f"{path} is truncated or has gaps: it has no frame at {time:.3f} s, for step {step} of {len(times)}.",
+            f"{path} is truncated, or does not match the timestamps: it has no frame at {time:.3f} s, for step "
+            f"{step} of {len(times)}.",
         )
         yield current
 

@@ -25,6 +25,9 @@ def image_blocks(files: Iterable[Any]) -> Iterator[np.ndarray]:
 
 def _decoded(file: Any) -> np.ndarray:
     image = Image.open(io.BytesIO(file), formats=("JPEG", "PNG", "WEBP"))
+    require(
+        not image.mode.startswith(("I", "F")), "it has 16-bit frames, such as depth. Leave them out with --observe."
+    )
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from plannable.data.episode import ActionSpace
-from plannable.data.readers.source import TEXT, Request, Source, array_blocks, reading
+from plannable.data.readers.source import TEXT, Request, Source, array_blocks, reading, row_shape
 from plannable.runtime.errors import require
 
 LENGTHS, OFFSETS = "ep_len", "ep_offset"
@@ -45,7 +45,13 @@ def open_source(request: Request) -> Source:
             f"{path} has no {LENGTHS} and {OFFSETS}, so it is not stable-worldmodel's HDF5. It holds {list(file)[:8]}.",
         )
         lengths, offsets = file[LENGTHS][:].tolist(), file[OFFSETS][:].tolist()
-        arrays = {name: x for name, x in file.items() if name not in (LENGTHS, OFFSETS) and getattr(x, "shape", None)}
+        names: list[str] = []
+        file.visit(names.append)
+        arrays = {
+            name: x
+            for name, x in zip(names, map(file.get, names), strict=True)
+            if name not in (LENGTHS, OFFSETS) and getattr(x, "shape", None)
+        }
         notes = json.loads(file.attrs.get(NOTES, "{}"))
         missing = {name: set(episodes) for name, episodes in notes.get("missing", {}).items()}
         space = ActionSpace.from_json(notes["action_space"]) if notes.get("action_space") else None
@@ -58,6 +64,6 @@ def open_source(request: Request) -> Source:
         require(0 <= start <= stop <= len(array), f"'{name}' has {len(array)} rows, but the episode ends at {stop}.")
         return array_blocks(array, start, stop, path)
 
-    shapes = {name: TEXT if array.dtype.kind in "OS" else array.shape[1:] for name, array in arrays.items()}
+    shapes = {name: TEXT if array.dtype.kind in "OS" else row_shape(array) for name, array in arrays.items()}
     sensors, states = notes.get("observed", ()), ("state",) if notes else ("state", "proprio")
     return Source("stable-worldmodel HDF5", shapes, lengths, read, lambda episode: path, sensors, states, space)

@@ -82,7 +82,11 @@ class _Log:
             yield np.array([self.tasks[number] for number in numbers])
         elif self.features[name]["dtype"] == "video":
             times = next(self._column(row, "timestamp")).ravel().astype(np.float64)
-            require(np.isfinite(times).all() and (np.diff(times) >= 0).all(), "its timestamps are NaN or go back.")
+            spacing = np.diff(times) * self.fps
+            require(
+                np.isfinite(times).all() and (spacing > 0).all() and (len(times) < 2 or np.median(spacing) > 0.75),
+                f"its timestamps do not advance at the {self.fps:g} fps of {INFO}.",
+            )
             path, size = self._path("video_path", row, name), fitted_size(*_shape(self.features[name])[:2])
             start = row.get(f"videos/{name}/from_timestamp", 0.0)
             yield from decoding.frames_at(path, start + times, self.fps, size, whole=not self.shared)

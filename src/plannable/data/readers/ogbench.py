@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from plannable.data.column import BLOCK_BYTES
-from plannable.data.readers.source import Request, Source, reading
+from plannable.data.readers.source import Request, Source, reading, row_shape
 from plannable.runtime.errors import require
 
 ENDS = "terminals"
@@ -54,7 +54,10 @@ def open_source(request: Request) -> Source:
             "Other arrays come in through plannable.write_dataset.",
         )
         total = members[ENDS].shape[0]
-        ends = np.flatnonzero(np.concatenate(list(members.pop(ENDS).blocks(0, total)))) + 1
+        marks = [
+            np.concatenate(list(members.pop(name).blocks(0, total))) for name in (ENDS, "timeouts") if name in members
+        ]
+        ends = np.flatnonzero(np.any(marks, 0)) + 1
     edges = np.unique([0, *ends, total]).tolist()
     for name, member in members.items():
         require(member.shape[0] == total, f"{path}: '{name}' has {member.shape[0]} rows, but '{ENDS}' has {total}.")
@@ -63,6 +66,6 @@ def open_source(request: Request) -> Source:
         with reading(path):
             yield from members[name].blocks(edges[episode], edges[episode + 1])
 
-    shapes = {name: member.shape[1:] for name, member in members.items()}
+    shapes = {name: row_shape(member) for name, member in members.items()}
     lengths = np.diff(edges).tolist()
     return Source("OGBench", shapes, lengths, read, lambda episode: path, ("observations",), ("qpos",))

@@ -73,7 +73,7 @@ def inside(folder: Path, relative: str) -> Path:
     allowed = root.parents[1] if root.parent.name == "snapshots" else root
     require(
         Path(os.path.normpath(root / relative)).is_relative_to(root) and path.resolve().is_relative_to(allowed),
-        f"The metadata of {folder} names the path '{relative}', which leads outside that folder.",
+        f"The metadata of {folder} names the path '{relative}', which leads or links outside that folder.",
     )
     return path
 
@@ -88,6 +88,16 @@ def array_blocks(array: Any, start: int, stop: int, path: Path) -> Iterator[np.n
 
 def files_within(path: Path, suffixes: Sequence[str]) -> list[Path]:
     """The file itself or those under the folder, but no hidden ones. "take2" comes before "take10"."""
-    found = [path] if path.is_file() else [file for file in path.rglob("[!.]*") if file.is_file()]
+    found = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file() and _is_shown(file, path)]
     wanted = [file for file in found if file.suffix.lower() in suffixes]
     return sorted(wanted, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
+
+
+def row_shape(array: Any) -> tuple[int, ...]:
+    """A plane of bytes is a grey frame."""
+    shape = tuple(array.shape[1:])
+    return (*shape, 1) if len(shape) == 2 and array.dtype == np.uint8 and min(shape) >= 16 else shape
+
+
+def _is_shown(file: Path, folder: Path) -> bool:
+    return not any(part.startswith(".") for part in file.relative_to(folder).parts)

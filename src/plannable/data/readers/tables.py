@@ -18,9 +18,9 @@ from plannable.runtime.errors import PlannableError, require
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 EPISODE = re.compile(r"(?i)(episode|ep|trajectory|traj|trial|run|rollout)([\W_]*(id|idx|index|no|nr|num|number|#))?\W*")
-CLOCK = re.compile(
-    r"(?i)(t|time|timestamp|timestep|time step|step|frame|index|sample)([\W_]+(id|idx|index|[mnu]?s|sec))?\W*"
-)
+STEP = re.compile(r"(?i)(time[\W_]?)?(step|frame)([\W_]*(id|idx|index|no|num|number|count))?\W*")
+TIME = re.compile(r"(?i)(time|timestamp|elapsed)([\W_]+([mnu]?s|sec))?\W*")
+MAYBE_CLOCK = re.compile(r"(?i)(t|index|sample)([\W_]+(id|[mnu]?s|sec))?\W*")  # or a temperature, or a finger
 
 
 def recognises(path: Path) -> bool:
@@ -48,9 +48,11 @@ def open_source(request: Request) -> Source:
     sound = next((part for part in parts if part.table is not None), None)
     if sound is None:
         raise PlannableError(str(parts[0].fault))
-    with reading(sound.file):
-        shapes = arrow_shapes(sound.table.slice(0, 1))
-    clocks = [name for name, shape in shapes.items() if CLOCK.fullmatch(name) and shape == ()]
+    shapes: dict[str, tuple[int, ...]] = {}
+    for part in {part.file: part for part in parts if part.table is not None}.values():
+        with damage_to(part.file):
+            shapes |= arrow_shapes(part.table.slice(0, 1))
+    clocks = [name for name in sound.table.schema.names if _is_clock(name, sound)]
 
     def read(episode: int, name: str) -> Iterator[np.ndarray]:
         part = parts[episode]
@@ -83,42 +85,60 @@ def _spooled(file: Path, scratch: Path) -> Any:
         return pa.ipc.open_stream(pa.memory_map(str(scratch))).read_all()
 
 
-def _episodes(file: Path, table: Any, column: str | None, needed: bool) -> list[_Part]:
-    """In the order of their first rows, each sorted by its step or time column if there is one."""
-    import pyarrow.compute as pc
+def _is_clock(name: str, part: _Part) -> bool:
+    if MAYBE_CLOCK.fullmatch(name) and _is_number(part.table[name].type):
+        return bool((np.diff(_take(part.table[name], part.rows).to_numpy()) > 0).all())
+    return bool(STEP.fullmatch(name) or TIME.fullmatch(name))
 
-    names = table.column_names
-    matching = [name for name in names if (name.lower() == column.lower() if column else EPISODE.fullmatch(name))]
+
+def _episodes(file: Path, table: Any, columns: str | None, needed: bool) -> list[_Part]:
+    """In the order of their first rows, each sorted by its step column if there is one."""
+    names, wanted = table.column_names, [name.strip().lower() for name in (columns or "").split(",")]
+    matching = [name for name in names if (name.lower() in wanted if columns else EPISODE.fullmatch(name))]
     require(
-        matching or not (needed or column),
+        matching or not (needed or columns),
         f"{file} has no episode column among {names}. Name it with --episode-column.",
     )
-    keys = [table[name].to_numpy() for name in names if CLOCK.fullmatch(name) and _is_number(table[name].type)][:1]
-    require(not keys or np.isfinite(keys[0]).all(), f"{file} has a row with no step or time.")
-    owners = np.zeros(len(table), np.int32)
-    for name in matching:  # such as a run, and an episode within it
-        labels = table[name]
-        blank = (
-            labels.is_null(nan_is_null=True)
-            if _is_number(labels.type)
-            else pc.equal((labels := labels.cast("string").fill_null("")), "")
-        )
-        require(not pc.any(blank).as_py(), f"{file}: data row {pc.index(blank, True).as_py() + 1} has no '{name}'.")
-        owners = pc.index_in(labels, labels.unique()).to_numpy() + owners.astype(np.int64) * len(table)
-    order = np.lexsort([*keys, owners])
-    episodes = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
     require(len(table), f"{file} has no rows.")
-    table, spans = (
-        table.drop_columns(matching),
-        [range(x[0], x[-1] + 1) if (np.diff(x) == 1).all() else x for x in episodes],
-    )
-    return [_Part(file, table, span, _repeats(keys, rows)) for span, rows in zip(spans, episodes, strict=True)]
+    owners = np.zeros(len(table), np.int64)
+    for name in matching:  # such as a run, and an episode within it
+        owners = _numbered(file, name, table[name]) + owners * len(table)
+    steps, times = (_clock(file, table, pattern) for pattern in (STEP, TIME))
+    order = np.lexsort([owners] if steps is None else [steps, owners])
+    parts, table = [], table.drop_columns(matching)
+    for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+        is_block = bool((np.diff(rows) == 1).all())
+        if steps is not None:
+            problem = "a step occurs twice" if (np.diff(steps[rows]) == 0).any() else None
+        elif times is not None:
+            problem = "its time goes back" if (np.diff(times[rows]) < 0).any() else None
+        else:
+            problem = None if is_block else "its rows lie apart, with no step or time to order them"
+        advice = (
+            "so two episodes may share its label. Sort it, or name all the labelling columns: --episode-column A,B."
+        )
+        fault = PlannableError(f"{problem}, {advice}") if problem else None
+        parts.append(_Part(file, table, range(rows[0], rows[-1] + 1) if is_block else rows, fault))
+    return parts
 
 
-def _repeats(keys: list[np.ndarray], rows: np.ndarray) -> PlannableError | None:
-    """Sorting would weave together two episodes that share a label."""
-    if keys and (np.diff(keys[0][rows]) == 0).any() and (np.diff(keys[0][np.sort(rows)]) < 0).any():
-        return PlannableError("its steps start again, so two episodes may share its label.")
+def _numbered(file: Path, name: str, labels: Any) -> np.ndarray:
+    import pyarrow.compute as pc
+
+    labels = labels if _is_number(labels.type) else labels.cast("string").fill_null("")
+    blank = labels.is_null(nan_is_null=True) if _is_number(labels.type) else pc.equal(labels, "")
+    require(not pc.any(blank).as_py(), f"{file}: data row {pc.index(blank, True).as_py() + 1} has no '{name}'.")
+    return pc.index_in(labels, labels.unique()).to_numpy()
+
+
+def _clock(file: Path, table: Any, pattern: re.Pattern[str]) -> np.ndarray | None:
+    import pyarrow as pa
+
+    for name in filter(pattern.fullmatch, table.column_names):
+        column = table[name].cast("int64") if pa.types.is_timestamp(table[name].type) else table[name]
+        if _is_number(column.type):
+            require(np.isfinite(values := column.to_numpy()).all(), f"{file} has a row with no '{name}'.")
+            return values
     return None
 
 

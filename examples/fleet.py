@@ -74,7 +74,7 @@ def main(model: tyro.conf.Positional[Path], episodes: int = 150, goals: int = 20
             [sys.executable, "-m", "plannable", "serve", model, *options], stderr=subprocess.PIPE, text=True
         )
         try:
-            url = server.stderr.readline().split()[-1]
+            url = server.stderr.readline().removeprefix("Serving on ").strip()
             client = plannable.Client(url, timeout=120)
             measure("Before the wind", TwoRoom())
             measure("In the wind", Windy())

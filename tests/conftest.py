@@ -101,3 +101,11 @@ def quick_audit(monkeypatch):
     smaller = {"gauge.AIMED_PROBLEMS": 3, "gauge.RANDOM_TWISTS": 3, "gauge.STRESSED_COSTS": ("latent",)}
     for name, value in (smaller | {"case.FRAMES": 12_000, "worlds.GOALS": 4}).items():
         monkeypatch.setattr(f"plannable.audit.{name}", value)
+
+
+@pytest.fixture
+def token_audit(quick_audit, monkeypatch):
+    """For tests that run an audit on their way, and do not judge its figures."""
+    monkeypatch.setattr("plannable.audit.pools.PROBLEMS", 8)
+    monkeypatch.setattr("plannable.audit.gauge.BUDGETS", (0.1,))
+    monkeypatch.setattr("plannable.audit.gauge.CLOSED_LOOP_SECONDS", 0.5)

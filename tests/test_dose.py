@@ -26,6 +26,7 @@ def test_the_response_saturates_turns_toxic_and_gets_noisier(rng):
     assert outcomes[TARGET_DOSE].std() > 2 * outcomes[LOW_DOSE].std()
 
 
+@pytest.mark.usefixtures("token_audit")
 def test_the_demo_gives_calibrated_bands_and_refuses_the_high_dose(tmp_path):
     doses = run_demo("dose", tmp_path, scale=0.4)["doses"]
     assert [doses[name]["stop"] for name in ("low", "target", "high")] == ["horizon", "horizon", "uncertain"]

@@ -21,7 +21,7 @@ from plannable.cli.main import parse
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-pytestmark = pytest.mark.usefixtures("quick_audit")
+pytestmark = pytest.mark.usefixtures("token_audit")
 
 
 def blocks(page, language):

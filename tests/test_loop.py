@@ -238,7 +238,8 @@ def test_a_fleet_distrusts_a_goal_that_it_has_never_seen(room_model, tmp_path, r
         assert fleet.plan(fleet.encode(np.stack([here, here])), goals).status.tolist() == ["ok", "uncertain"]
 
 
-def test_planning_one_chunk_ahead_reaches_a_goal(room_model, tmp_path, rng):
+def test_planning_one_chunk_ahead_reaches_a_goal(room_model, tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(agents, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda seconds: None))
     with Fleet(room_model, tmp_path, device="cpu") as fleet:
         agent, room = RobotAgent(fleet, rate=1000, actions="relative", max_change=0.7), TwoRoom()
         state, goal = np.array([[[60.0, 150.0]], [[170.0, 120.0]]])

@@ -80,6 +80,7 @@ def test_absolute_and_relative_demonstrations_agree(scripted):
     np.testing.assert_allclose(Demonstrations.of(absolute).targets, Demonstrations.of(relative).targets)
 
 
+@pytest.mark.usefixtures("token_audit")
 def test_the_demo_holds_out_the_episodes_of_its_goals(scripted, tmp_path, cli):
     replayed = demo.setup(torch.device("cpu"), 1, scripted.path).simulator.demonstrations
     assert len(np.unique(replayed.last)) == 217 < demo.goal_episodes(scripted.path).start == 245

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, FailFast, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from plannable.data.modalities import TEXT_BYTES
 from plannable.data.transitions import Trail
@@ -30,7 +30,7 @@ class Packed(Body):
     """An array as little-endian bytes."""
 
     dtype: Literal["uint8", "float32", "int64"]
-    shape: Annotated[list[Annotated[int, Field(ge=0, le=1 << 24)]], Field(max_length=MAX_AXES), FailFast()]
+    shape: Annotated[list[Annotated[int, Field(ge=0, le=1 << 24)]], Field(max_length=MAX_AXES), Field(fail_fast=True)]
     data: str = Field(description="base64")
 
 
@@ -98,11 +98,11 @@ class Similar(Query):
 
 class Report(Query):
     encoder: Name
-    episodes: Annotated[list[Name], FailFast()]
-    steps: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 53)]], FailFast()]
+    episodes: Annotated[list[Name], Field(fail_fast=True)]
+    steps: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 53)]], Field(fail_fast=True)]
     latents: Array = Field(description="(n, frames, latent). The last two frames are z and z′")
     actions: Array = Field(description="(n, frames - 1, block, action), raw")
-    observations: Annotated[list[dict[str, Modality]], FailFast()] | None = Field(
+    observations: Annotated[list[dict[str, Modality]], Field(fail_fast=True)] | None = Field(
         None, description="Of each, the block + 1 from z to z′"
     )
     contributor: Name = Field(LOCAL, description="On a server with tokens, the token's owner counts instead")

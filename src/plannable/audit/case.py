@@ -20,7 +20,7 @@ from plannable.planning.planners import defaults
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
 from plannable.training.calibration import affordable, remember
-from plannable.training.fit import HELD_OUT, matched
+from plannable.training.matching import HELD_OUT, matched
 from plannable.training.table import LatentTable
 
 FRAMES, HELD_FRAMES = 40_000, 10_000

@@ -73,11 +73,12 @@ def run_audit(
 ) -> Audit:
     """`cost` is the one to judge, by default the model's own. `chart` is what stands between the model and it."""
     findings: dict[str, Finding] = {}
-    if not isinstance(model, WorldModel):
+    if not isinstance(path := model, WorldModel):
         try:
-            model = load(model, device)
+            model = load(path, device)
         except DistortedHandOff as refusal:  # the networks can still be audited
-            model, findings["gauge"] = load(model, device, fitted=False), refused(refusal)  # type: ignore[arg-type]
+            model, findings["gauge"] = load(path, device, fitted=False), refused(refusal)
+    assert isinstance(model, WorldModel)
     with torch.no_grad(), torch.random.fork_rng([]):
         case = Case.gather(model, data, env=env, suite=suite, cost=cost, chart=chart, seed=seed, progress=progress)
         for done, check in enumerate(CHECKS):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from plannable.data.transitions import ANOMALOUS, DIVERGENT
-from plannable.loop.ledger import Log
+from plannable.loop.log import Log
 from plannable.loop.verification import PERSISTENT, Atlas, surprises
 from plannable.model.world_model import WorldModel
 

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from plannable.data.corpus import Corpus
-from plannable.loop.ledger import Log
+from plannable.loop.log import Log
 from plannable.model.world_model import WorldModel
 from plannable.training.calibration import UNTRIED
 from plannable.training.table import LatentTable

@@ -8,13 +8,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
 
 from plannable.data.episode import ActionSpace, Episode
 from plannable.data.images import shrink
@@ -22,6 +20,7 @@ from plannable.data.modalities import is_image
 from plannable.data.store import Dataset
 from plannable.data.transitions import ANOMALOUS, Frames, Transitions
 from plannable.data.writing import write_dataset
+from plannable.loop.log import Log
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath
 
@@ -52,32 +51,6 @@ INCLUDED = "contributor NOT IN (SELECT name FROM contributors WHERE excluded)"
 
 class Conflict(PlannableError):
     """Another transition is stored under the same contributor, episode and step."""
-
-
-@dataclass(frozen=True)
-class Log:
-    """Stored transitions, with those of an episode together and in order."""
-
-    ids: Int[np.ndarray, "n"]  # which grow with time
-    contributors: Shaped[np.ndarray, "n"]
-    episodes: Shaped[np.ndarray, "n"]
-    steps: Int[np.ndarray, "n"]
-    before: Float[np.ndarray, "n latent"]
-    actions: Float[np.ndarray, "n block action"]
-    after: Float[np.ndarray, "n latent"]
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __getitem__(self, chosen: np.ndarray) -> "Log":
-        return Log(*(column[chosen] for column in vars(self).values()))
-
-    def predecessors(self) -> Int[np.ndarray, "n"]:
-        """How many transitions lead up to each without a break."""
-        linked = (np.diff(self.steps) == 1) & (self.after[:-1] == self.before[1:]).all(1)
-        linked &= (self.episodes[:-1] == self.episodes[1:]) & (self.contributors[:-1] == self.contributors[1:])
-        places = np.arange(len(self))
-        return places - np.maximum.accumulate(np.where(np.concatenate([[False], linked])[: len(self)], 0, places))
 
 
 class Ledger:

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from plannable.data.transitions import ANOMALOUS
 from plannable.loop.curation import Curated, curate
 from plannable.loop.experience import Experience
-from plannable.loop.ledger import Log
+from plannable.loop.log import Log
 from plannable.loop.verification import Atlas, squared_errors, surprises
 from plannable.model.world_model import WorldModel
 from plannable.runtime.progress import Progress, silent
@@ -161,5 +160,5 @@ def _refresh(
     explained = data.train[surprises(candidate, data.train) < ANOMALOUS - 0.5]
     held = table(old_held, data.held).acted
     refresh_parts(candidate, table(old, explained), held, steps, progress)
-    reached: list[Tensor] = [imagined_success(model, held) for model in (current, candidate)]
+    reached = [imagined_success(model, held) for model in (current, candidate)]
     return Check("the share of held-out goals that is lost in imagination", float(reached[0] - reached[1]), LOST_GOALS)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plannable.data.transitions import DIVERGENT, Trail
 from plannable.evaluation.statistics import rate
-from plannable.loop.ledger import Log
+from plannable.loop.log import Log
 from plannable.model.memory import assign
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel

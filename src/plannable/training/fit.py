@@ -1,53 +1,37 @@
 """Fit what planning needs to a frozen model."""
 
 import math
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from plannable.data.corpus import Corpus, Data
-from plannable.data.store import OBSERVED
 from plannable.model import checkpoint
 from plannable.model.distances import DistanceHead
 from plannable.model.prior import ActionPrior
 from plannable.model.routes import Routes
 from plannable.model.world_model import WorldModel
-from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
 from plannable.runtime.progress import Progress, silent
 from plannable.training.calibration import DecoderObjective, NoiseObjective, calibrate, remember
 from plannable.training.config import FitConfig
 from plannable.training.costs import ReachObjective, TaskObjective, TRMObjective, imagine
 from plannable.training.keepsakes import PainterObjective, anchored_again, choose_anchors
-from plannable.training.loop import Budget, Objective, Trainer
+from plannable.training.loop import Budget, Clock, Objective, Trainer
+from plannable.training.matching import matched, split_unseen
 from plannable.training.monitor import final_check
 from plannable.training.prior import PriorObjective
 from plannable.training.selection import choose_planning
 from plannable.training.table import LatentTable
 
-HELD_OUT, HELD_OUT_FRAMES = 0.1, 50_000
+HELD_OUT_FRAMES = 50_000
 ENCODING_SECONDS = 300.0  # with no time limit, a slow encoder still stops here
 BASE_STEPS = 3000
 RESERVE = 0.5  # time for calibrating and choosing a planner, in units of the time for `reach`
 TRIAL_SECONDS = 0.01  # for choosing a planner, per step of `reach`
 SHORT_HORIZON = 2  # chunks, for TRM's control
-
-
-@dataclass(frozen=True)
-class Clock:
-    """Hands out shares of whatever time remains until a deadline."""
-
-    deadline: float
-
-    @classmethod
-    def start(cls, minutes: float | None) -> "Clock":
-        return cls(time.monotonic() + 60 * minutes if minutes else math.inf)
-
-    def share(self, fraction: float) -> float:
-        return max(self.deadline - time.monotonic(), 0.0) * fraction
 
 
 def fit(
@@ -65,21 +49,6 @@ def fit(
         fit_parts(model, *tables, config, clock, progress)
         checkpoint.save_fitted(model, Path(path))
     return model
-
-
-def split_unseen(model: WorldModel, corpus: Corpus) -> tuple[Corpus, Corpus]:
-    """Episodes to fit on, and to hold out: only ones that the weights never saw, and no more of them than usual."""
-    seen, unseen = corpus.acted().partition(model.record.get("train_keys", ()))
-    span = model.action_block * model.config.predictor.history
-    if not len(seen):
-        return corpus.split(HELD_OUT, span)
-    require(
-        (unseen.lengths > span).any(),
-        "The model was trained on every one of these episodes, and this needs others. "
-        "Add the episodes that training held out, or new ones.",
-    )
-    held = unseen.where(unseen.lengths > span).at_most(int(HELD_OUT * corpus.lengths.sum()))
-    return corpus.partition(held.keys)[1], held
 
 
 def encode_tables(
@@ -191,27 +160,3 @@ def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
     if painter := PainterObjective.of(model, table):
         jobs["painter"] = _Job(painter.head, painter, few, 3e-3)
     return jobs
-
-
-def matched(model: WorldModel, data: Data) -> Corpus:
-    """The data, once it is known to hold what the model observes and the actions that it takes."""
-    corpus, config = Corpus.open(data), model.config
-    found = {name: column.row_shape for name, column in corpus.observations.items()}
-    for name, shape in config.modalities.items():
-        fits = corpus.kinds.get(name) == config.kind(name) and (name not in config.sensors or found[name] == shape)
-        require(
-            fits or (config.fills and name not in found),
-            f"The model observes '{name}' {shape}, but the data holds {found}.",
-        )
-    require(
-        corpus.has([OBSERVED + name for name in config.modalities], corpus.starts).any(1).all(),
-        f"Some episodes have none of {list(config.modalities)}, which the model observes.",
-    )
-    require(corpus.is_active.any(), "The data has no actions. Add episodes that have them.")
-    corpus = replace(corpus, observations={n: c for n, c in corpus.observations.items() if n in config.modalities})
-    require(
-        corpus.action_space.width == model.config.action_width,
-        f"The model takes actions of width {model.config.action_width} in chunks of {model.action_block}, "
-        f"but the data's have width {corpus.action_space.width}.",
-    )
-    return corpus

@@ -157,3 +157,17 @@ class Trainer:
         if ranks.world_size() == 1:
             return done
         return ranks.from_first_rank(torch.tensor(done, device=self.device)).item()
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Hands out shares of whatever time remains until a deadline."""
+
+    deadline: float
+
+    @classmethod
+    def start(cls, minutes: float | None) -> "Clock":
+        return cls(time.monotonic() + 60 * minutes if minutes else math.inf)
+
+    def share(self, fraction: float) -> float:
+        return max(self.deadline - time.monotonic(), 0.0) * fraction

@@ -33,8 +33,8 @@ from plannable.runtime.progress import Progress, silent
 from plannable.training.batches import WindowBatches, gather, prepared
 from plannable.training.compiling import compiled_for_training
 from plannable.training.config import FitConfig, Recipe, TrainConfig
-from plannable.training.fit import Clock, default_steps, encode_tables, fit_parts
-from plannable.training.loop import Budget, Trainer
+from plannable.training.fit import default_steps, encode_tables, fit_parts
+from plannable.training.loop import Budget, Clock, Trainer
 from plannable.training.monitor import Overfitting, check_health, recalibrate, spot_check
 from plannable.training.objectives import OBJECTIVES
 from plannable.training.refine import RolloutObjective

@@ -79,13 +79,14 @@ def browser():
 
 
 @pytest.fixture
-def viewed(browser):
+def viewed(request):
     """Open a page at a laptop's and a phone's width, check that it is whole, and return the last view."""
 
     def view(url):
+        browser = request.getfixturevalue("browser")  # only now, so that a test's earlier checks run without one
         for width in (1280, 375):
             page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
-            page.on("request", lambda request, seen=requests: seen.append(request.url))
+            page.on("request", lambda sent, seen=requests: seen.append(sent.url))
             page.goto(url)
             assert [each for each in requests if not each.startswith("data:")] == [page.url]
             assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -69,12 +69,13 @@ def test_a_users_own_model_with_no_state_and_markup_in_its_names(tmp_path, rng, 
     assert audit["selection"].figures["costs"]["latent"]["spearman"] > 0.5
     json.dumps(audit.to_json(), allow_nan=False)
     plannable.write_audit(audit, tmp_path / "report.html")
-    assert viewed((tmp_path / "report.html").as_uri()).inner_text("body").count(MARKUP) == 2
+    assert "<script>" not in (tmp_path / "report.html").read_text()
     with pytest.raises(PlannableError, match="predict must give"):
         plannable.run_audit(plannable.wrap(lambda x: x, lambda z, a: z, data), data)
     constant = plannable.wrap(torch.ones_like, lambda z, a: z[:, -1], data)
     plannable.write_audit(audit := plannable.run_audit(constant, data), tmp_path / "constant.html")
     assert audit.leading.cause == "collapsed encoder"
+    assert viewed((tmp_path / "report.html").as_uri()).inner_text("body").count(MARKUP) == 2
 
 
 def test_what_if_draws_where_the_spot_goes(room_model, rng):

@@ -165,6 +165,7 @@ def test_kills_lose_and_double_nothing(room_model):
 def test_the_status_page(url, viewed):
     client = Client(url, contributor=MARKUP)
     client.report(made_up(client, 200)())
+    assert MARKUP not in ask(url, "/")[1]
     page = viewed(url)
     assert page.inner_text("h1") == "Model version 0"
     assert MARKUP in page.inner_text("#contributors")

@@ -7,7 +7,6 @@ from benchmarks import peer
 from benchmarks.timing import DEVICE, header, row
 from plannable import State
 from plannable.model.tuned import tuned
-from tests.reference import relative_error
 
 
 @torch.no_grad()
@@ -22,6 +21,9 @@ def main():
             wanted = theirs.rollout({"pixels": peer.pixels(images[:, None, :known])}, chunks)["predicted_emb"][:, 0]
             latents = model.encode(images[:, :known]).latent
             predicted = model.predict(State(latents, chunks[:, 0, : known - 1]), chunks[:, 0, known - 1 :])
-            errors = relative_error(latents, wanted[:, :known]), relative_error(predicted, wanted[:, known:])
+            errors = (
+                peer.REFERENCE["relative_error"](latents, wanted[:, :known]),
+                relative_error(predicted, wanted[:, known:]),
+            )
             row(name, known, *(f"{error:.1e}" for error in errors))
     torch.backends.cudnn.allow_tf32 = True

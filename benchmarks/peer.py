@@ -4,16 +4,19 @@ import functools
 import importlib
 import importlib.util
 import json
+import runpy
 import sys
 import types
+from pathlib import Path
 
 import torch
 
 import plannable
 from benchmarks.timing import DEVICE, SCRATCH
 from plannable.model.vit import IMAGENET_MEAN, IMAGENET_STD
-from tests.reference import randomised
 
+# By its path, since other packages install a `tests` of their own.
+REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "tests/reference.py"))
 PREDICTOR = {"num_frames": 3, "input_dim": 192, "hidden_dim": 192, "output_dim": 192, "depth": 6, "heads": 16}
 PREDICTOR |= {"mlp_dim": 2048, "dim_head": 64, "dropout": 0.1}
 
@@ -54,7 +57,7 @@ def dataset():
 @functools.cache
 def both_models():
     """The peer's model with non-trivial gates and BatchNorm statistics, and ours after `import` and `fit`."""
-    theirs, folder = randomised(new_model()).requires_grad_(False), SCRATCH / "checkpoint"
+    theirs, folder = REFERENCE["randomised"](new_model()).requires_grad_(False), SCRATCH / "checkpoint"
     folder.mkdir()
     torch.save(theirs.state_dict(), folder / "weights.pt")
     (folder / "config.json").write_text(json.dumps({"encoder": {"image_size": 224}, "predictor": PREDICTOR}))

@@ -10,8 +10,9 @@ import tyro
 
 import plannable
 from benchmarks.importing import private_peak
-from benchmarks.serving import ACTIONS, FRAMES, made_up, resident_megabytes, served
+from benchmarks.serving import ACTIONS, RNG, made_up, resident_megabytes, served
 from benchmarks.timing import SCRATCH, hardware, header, median_seconds, row, show
+from plannable.envs.tworoom import TwoRoom
 
 
 def commands(model, episodes, goals):
@@ -34,7 +35,7 @@ def commands(model, episodes, goals):
 def calls(side, count):
     """`side` is a fleet or a client."""
     is_local = isinstance(side, plannable.Fleet)
-    model, frames = side.model if is_local else side, FRAMES[np.arange(count) % 64, ::4, ::4]
+    model, frames = side.model if is_local else side, TwoRoom().observe(TwoRoom().sample_states(count, RNG), 64, RNG)
     states, options, batch = model.encode(frames), ACTIONS.reshape(5, 5, 2), made_up(side, count)
     one, few = model.encode(frames[0]), side.encode(frames[:64])
     report = side.submit if is_local else side.report

@@ -6,7 +6,7 @@ from gymnasium.utils.env_checker import check_env
 from scipy.sparse.csgraph import shortest_path
 
 import plannable
-from plannable.data.images import resize
+from plannable.data.images import resize, resize_matrix
 from plannable.envs.tworoom import TwoRoom, route_length
 
 
@@ -62,3 +62,9 @@ def test_collected_actions_leave_their_observation(tiny_data, tmp_path, rng):
     np.testing.assert_array_equal(room.step(episode.state[:-1], episode.actions, rng), episode.state[1:])
     np.testing.assert_array_equal(room.observe(episode.state, 16, rng), episode.observations["pixels"])
     assert plannable.collect("tworoom", tmp_path / "again", 12, steps=40, image_size=16).keys == tiny_data.keys
+
+
+@pytest.mark.parametrize("size", [16, 32, 50, 300])
+def test_the_resize_matrix_is_torchs_resize(size):
+    wanted = torch.nn.functional.interpolate(torch.eye(224)[None, None], (224, size), mode="bilinear", antialias=True)
+    np.testing.assert_allclose(resize_matrix(224, size), wanted[0, 0], atol=1e-4)

@@ -29,11 +29,10 @@ def resize(images: "UInt8[Tensor, 'n h w 3']", height: int, width: int) -> "UInt
 
 def resize_matrix(source: int, target: int) -> Float[np.ndarray, "source target"]:
     """`resize` along one axis, as a linear map."""
-    import torch
-    import torch.nn.functional as F
-
-    identity = torch.eye(source)[None, None]
-    return F.interpolate(identity, (source, target), mode="bilinear", antialias=True)[0, 0].numpy()
+    scale = source / target
+    offsets = np.arange(source)[:, None] + 0.5 - (np.arange(target) + 0.5) * scale
+    weights = np.maximum(1 - np.abs(offsets) / max(scale, 1), 0)
+    return (weights / weights.sum(0)).astype(np.float32)
 
 
 def fitted_size(height: int, width: int, longest: int = MAX_STORED_SIZE) -> tuple[int, int]:

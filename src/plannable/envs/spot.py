@@ -7,6 +7,8 @@ short sum of outer products. It differs from drawing and then resizing by roundi
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
 
+from plannable.data.images import resize_matrix
+
 SIZE = 224
 SIGMA = 7.0
 
@@ -41,7 +43,5 @@ class SpotRenderer:
 
     def _resizer(self, size: int) -> np.ndarray:
         if size not in self._resizers:
-            from plannable.data.images import resize_matrix  # which imports torch
-
             self._resizers[size] = resize_matrix(SIZE, size)
         return self._resizers[size]

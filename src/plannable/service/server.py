@@ -1,6 +1,7 @@
 """A fleet over HTTP."""
 
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -101,11 +103,15 @@ def serve(
     except OSError as error:
         raise PlannableError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = fleet.model.config
+    if config.encoder == "conv" and config.predictor.width < 256 and "OMP_NUM_THREADS" not in os.environ:
+        # A small model gains little from more, and their idle spinning starves the HTTP work.
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     if update_after:
         threading.Thread(target=app.state.learning.update_when_due, args=(update_after, stop), daemon=True).start()
     with closing(listener):
         ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-        config = uvicorn.Config(
+        settings = uvicorn.Config(
             app,
             log_level="warning",
             access_log=False,
@@ -115,6 +121,6 @@ def serve(
             timeout_graceful_shutdown=5,
         )
         try:
-            uvicorn.Server(config).run([listener])
+            uvicorn.Server(settings).run([listener])
         finally:
             stop.set()

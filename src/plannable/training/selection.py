@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool
-from scipy.stats import binomtest
+from scipy.special import bdtrc
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -122,8 +122,4 @@ def _trial(agent: Agent, state: State, goals: Tensor, budgets: Tensor, deadline:
 def _clearly_better(first: Bool[Tensor, "goals"], second: Bool[Tensor, "goals"]) -> bool:
     """The sign test, on the goals where they differ. A trial that mostly fails is no evidence."""
     wins, differing = int((first & ~second).sum()), int((first ^ second).sum())
-    return (
-        first.float().mean().item() > 0.5
-        and differing > 0
-        and binomtest(wins, differing, alternative="greater").pvalue < SIGNIFICANCE
-    )
+    return first.float().mean().item() > 0.5 and differing > 0 and bdtrc(wins - 1, differing, 0.5) < SIGNIFICANCE

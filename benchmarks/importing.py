@@ -3,9 +3,11 @@
 import io
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import av
@@ -18,7 +20,7 @@ import tyro
 from PIL import Image
 
 import plannable
-from benchmarks.timing import SCRATCH, hardware, header, median_seconds, row, show
+from benchmarks.timing import SCRATCH, hardware, header, row, seconds, show
 
 RNG = np.random.default_rng(0)
 
@@ -110,9 +112,14 @@ def speed(lerobot: Path | None = None):
     header("Source", "Bare decoder", "Import", "Share of its speed")
     for name, (path, decode) in sources.items():
         if path:
-            os.sync()
-            bare, outs = median_seconds(lambda p=path, d=decode: d(p), 2), (SCRATCH / f"{name}-{i}" for i in range(99))
-            ours = median_seconds(lambda p=path, o=outs: plannable.import_dataset(p, next(o)), 3)
+            times = []
+            for _ in range(5):
+                os.sync()
+                times.append(
+                    [seconds(partial(decode, path)), seconds(partial(plannable.import_dataset, path, SCRATCH / "out"))]
+                )
+                shutil.rmtree(SCRATCH / "out")
+            bare, ours = np.median(times, 0)
             row(name, show(bare), show(ours), f"{bare / ours:.0%}")
 
 

@@ -238,6 +238,14 @@ def test_a_fleet_distrusts_a_goal_that_it_has_never_seen(room_model, tmp_path, r
         assert fleet.plan(fleet.encode(np.stack([here, here])), goals).status.tolist() == ["ok", "uncertain"]
 
 
+def test_a_hold_does_not_make_a_known_place_look_unknown(room_model, tmp_path, rng):
+    with Fleet(room_model, tmp_path, device="cpu") as fleet:
+        states = fleet.encode(TwoRoom().observe(TwoRoom().sample_states(64, rng), 32, rng))
+        goals, holds = np.roll(states.latent, 1, 0), np.zeros((64, 5, 2), np.float32)
+        direct, after_hold = ((fleet.plan(states, goals, chunk).status == "ok").mean() for chunk in (None, holds))
+    assert after_hold > direct - 0.05 > 0.7
+
+
 def test_planning_one_chunk_ahead_reaches_a_goal(room_model, tmp_path, rng, monkeypatch):
     monkeypatch.setattr(agents, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda seconds: None))
     with Fleet(room_model, tmp_path, device="cpu") as fleet:

@@ -123,7 +123,7 @@ class Fleet:
         guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
         guess = guess if guess is not None and guess.shape[1] == agent.strategy.horizon else None
         with self._planning:
-            plans, statuses = agent.plan(start, target, guess)
+            plans, statuses = agent.plan(start, target, guess, observed=committed is None)
         actions = model.codec.to_raw(plans).cpu().numpy()
         statuses = np.where(lost & agent.cautious & (statuses == "ok"), "uncertain", statuses).reshape(batch)
         return Decision(

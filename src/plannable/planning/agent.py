@@ -135,12 +135,14 @@ class Agent(ChunkedPolicy):
         self._aimless = None if self._aimless is None else self._aimless[keep]
 
     @torch.no_grad()
-    def plan(self, state: State, goal: Tensor, previous: Plans | None = None) -> tuple[Plans, np.ndarray]:
-        """Normalised plans and their statuses, for a batch of states and goal latents."""
+    def plan(
+        self, state: State, goal: Tensor, previous: Plans | None = None, observed: bool = True
+    ) -> tuple[Plans, np.ndarray]:
+        """Normalised plans and their statuses, for a batch of goal latents and states, which may be predicted ones."""
         guess = state.latents.new_zeros(len(goal), self.strategy.horizon, self.model.config.chunk)
         if self.warm_start and previous is not None:
             guess[:, :-1] = previous[:, 1:]
-        inputs = (state.latents, state.actions, goal)
+        inputs = (state.latents, state.actions, torch.full_like(goal[:, 0], observed, dtype=torch.bool), goal)
         plans, verdicts, mendable = self._quick(*inputs, guess)
         if mendable.any():
             some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
@@ -163,7 +165,7 @@ class Agent(ChunkedPolicy):
         return plans
 
     def _search(
-        self, careful: bool, latents: Tensor, actions: Tensor, goal: Tensor, guess: Tensor
+        self, careful: bool, latents: Tensor, actions: Tensor, observed: Tensor, goal: Tensor, guess: Tensor
     ) -> tuple[Tensor, ...]:
         """Plans, their verdicts, and which of them a careful search might mend."""
         state, planner = State(latents, actions), self.strategy.search
@@ -189,7 +191,8 @@ class Agent(ChunkedPolicy):
         mendable = verdicts.bool()
         if self.cautious:
             beyond = self._engine.signal_ratios(state, plans, path) > 1
-            refused, lost = beyond.flatten(1).any(1), beyond[:, 0, 0]
+            lost = beyond[:, 0, 0] & observed
+            refused = beyond[..., 1:].flatten(1).any(1) | lost
             verdicts, mendable = refused.long(), refused & ~lost
         if self.constraint:
             verdicts[holds(self.constraint, path).any(-1)] = 2
@@ -213,6 +216,8 @@ class Agent(ChunkedPolicy):
             needed = self._engine.part("reach")(path[:, :, :-1], path[:, :, 1:])
             penalty += LEAP_PENALTY * (needed - LEAP * self.codec.block).relu().sum(-1)
         if careful:
-            doubt = self._engine.doubt(State(*start), candidates, latents.mean(2) if self.risk else latents)
+            doubt = self._engine.doubt(
+                State(*start), candidates, latents.mean(2) if self.risk else latents, observed=False
+            )
             penalty += REFUSAL_PENALTY * torch.where(doubt > 1, 1 + doubt.log(), 0).mean(-1)
         return penalty

@@ -8,6 +8,8 @@ from benchmarks.timing import DEVICE, header, row
 from plannable import State
 from plannable.model.tuned import tuned
 
+relative_error = peer.REFERENCE["relative_error"]
+
 
 @torch.no_grad()
 def main():
@@ -21,9 +23,6 @@ def main():
             wanted = theirs.rollout({"pixels": peer.pixels(images[:, None, :known])}, chunks)["predicted_emb"][:, 0]
             latents = model.encode(images[:, :known]).latent
             predicted = model.predict(State(latents, chunks[:, 0, : known - 1]), chunks[:, 0, known - 1 :])
-            errors = (
-                peer.REFERENCE["relative_error"](latents, wanted[:, :known]),
-                relative_error(predicted, wanted[:, known:]),
-            )
+            errors = (relative_error(latents, wanted[:, :known]), relative_error(predicted, wanted[:, known:]))
             row(name, known, *(f"{error:.1e}" for error in errors))
     torch.backends.cudnn.allow_tf32 = True

@@ -137,7 +137,11 @@ def _closeness(points: Float[Tensor, "n latent"], centres: Float[Tensor, "cells 
 
 
 def assign(points: Tensor, centres: Tensor) -> Int[Tensor, "n"]:
-    return torch.cat([_closeness(block, centres).max(1).indices for block in points.split(2048)])
+    """Into one buffer: small results left between the large scratch tensors would fragment the heap by gigabytes."""
+    cells = torch.empty(len(points), dtype=torch.long, device=points.device)
+    for some, block in zip(cells.split(2048), points.split(2048), strict=True):
+        some.copy_(_closeness(block, centres).max(1).indices)
+    return cells
 
 
 def k_means(points: Tensor, count: int, iterations: int = 6) -> Float[Tensor, "count latent"]:

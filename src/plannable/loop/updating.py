@@ -132,7 +132,8 @@ def _prediction_checks(
     ]
     checks += [Check(f"that ratio for the contributor '{name}'", ratio, HARM) for name, ratio in ratios.items()]
     if old.is_active.any():
-        errors = [transitions(model, old.table(model).acted, 4096)[3].square().mean() for model in (candidate, current)]
+        table = old.table(candidate).acted
+        errors = [transitions(model, table, 4096)[3].square().mean() for model in (candidate, current)]
         checks.append(Check("that ratio on old data that still holds", float(errors[0] / (errors[1] + 1e-12)), HARM))
     if data.superseded:
         new = np.isin(atlas.locate(held.before), data.superseded)
@@ -156,9 +157,9 @@ def _refresh(
     def table(remembered: Experience, log: Log) -> LatentTable:
         return (remembered + Experience.logged(log, candidate.device)).table(candidate)
 
-    candidate.fitted["surprise"] = calibrate_surprise(candidate, table(old_held, data.held).acted)
-    explained = data.train[surprises(candidate, data.train) < ANOMALOUS - 0.5]
     held = table(old_held, data.held).acted
+    candidate.fitted["surprise"] = calibrate_surprise(candidate, held)
+    explained = data.train[surprises(candidate, data.train) < ANOMALOUS - 0.5]
     refresh_parts(candidate, table(old, explained), held, steps, progress)
     reached = [imagined_success(model, held) for model in (current, candidate)]
     return Check("the share of held-out goals that is lost in imagination", float(reached[0] - reached[1]), LOST_GOALS)

@@ -12,7 +12,7 @@ from plannable.model.config import ModelConfig
 from plannable.model.distances import DistanceHead
 from plannable.planning.costs import Hybrid, make_cost
 from plannable.runtime.progress import silent
-from plannable.training.costs import ReachObjective
+from plannable.training.costs import ReachObjective, StateDistance
 from plannable.training.loop import Budget, Trainer
 from plannable.training.table import LatentTable
 
@@ -49,3 +49,14 @@ def test_hybrid_z_scores_within_each_problem():
     first, second = torch.tensor([[0.0, 2.0], [500.0, 100.0]]), torch.tensor([[1.0, 7.0], [3.0, 4.0]])
     costs = Hybrid(lambda *_: first, lambda *_: second, 0.5)(None, None)
     assert costs.flatten().tolist() == pytest.approx([-1.5, 1.5, 0.5, -0.5], abs=1e-4)
+
+
+@pytest.mark.parametrize("turn", [2 * torch.pi, 360.0])
+def test_states_differ_by_the_short_way_round_an_angle(turn):
+    rising = torch.linspace(0, 0.99, 100) * turn
+    switch = (torch.arange(100) % 2).float()
+    states = torch.stack([(rising + turn / 2) % turn, rising, switch], 1)
+    distance = StateDistance(states, torch.full((100,), 99))
+    assert distance.periods.tolist() == pytest.approx([turn, torch.inf, torch.inf])
+    wanted = (torch.tensor([0.03 * turn, 0.03 * turn, 1.0]) / states.std(0)).norm()
+    assert distance(torch.tensor([48]), torch.tensor([51])).item() == pytest.approx(wanted.item(), rel=1e-3)

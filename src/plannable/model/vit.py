@@ -24,8 +24,15 @@ class ViTBlock(nn.Module):
         query, key, value = (part.transpose(1, 2) for part in parts)
         if class_only:
             query, x = query[:, :, :1], x[:, :1]
-        x = x + self.out(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        x = x + self.out(_attend(query, key, value).transpose(1, 2).flatten(2))
         return x + self.contract(F.gelu(self.expand(self.mlp_norm(x))))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Float[Tensor, "n heads queries head"]:
+    if query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad:
+        # The CPU's fused kernel makes no use of bfloat16 hardware, and takes three times as long as plain products.
+        return (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value)
 
 
 class PatchEmbedding(nn.Linear):

@@ -105,19 +105,36 @@ class ReachObjective(HeadObjective):
 
 
 class TaskObjective(HeadObjective):
-    """Regress on the distance between logged states, with each dimension in units of its own deviation."""
+    """Regress on the distance between logged states."""
 
-    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Tensor, batch: int = BATCH) -> None:
-        super().__init__(table, imagined, batch)
-        self.head = head
+    def __init__(self, head: DistanceHead, table: LatentTable, imagined: Tensor) -> None:
+        super().__init__(table, imagined, BATCH)
         assert table.states is not None
-        self.states = table.states / table.states.std(0).clamp_min(1e-6)
+        self.head, self.distance = head, StateDistance(table.states, table.last)
 
     def forward(self) -> Losses:
-        table, rows = self.table, torch.randint(len(self.table), (self.batch,), device=self.states.device)
+        table = self.table
+        rows = torch.randint(len(table), (BATCH,), device=table.last.device)
         nearby = (rows + torch.randint_like(rows, -30, 31)).clamp(table.first[rows], table.last[rows])
-        goals = torch.where(
-            torch.rand_like(rows, dtype=torch.float32) < 0.7, nearby, torch.randint_like(rows, len(table))
-        )
-        target = torch.linalg.vector_norm(self.states[rows] - self.states[goals], dim=1)
-        return {"distance": F.smooth_l1_loss(self.head(self.sources(rows), table.goals[goals]), target, beta=0.2)}
+        is_near = torch.rand_like(rows, dtype=torch.float32) < 0.7
+        goals = torch.where(is_near, nearby, torch.randint_like(rows, len(table)))
+        guess = self.head(self.sources(rows), table.goals[goals])
+        return {"distance": F.smooth_l1_loss(guess, self.distance(rows, goals), beta=0.2)}
+
+
+class StateDistance:
+    """Between rows of logged states, with each dimension in units of its deviation, and angles the short way round.
+
+    An angle is a dimension that spans a full turn, and that jumps by over half of one within an episode.
+    """
+
+    def __init__(self, states: Float[Tensor, "rows state"], last: Int[Tensor, "rows"]) -> None:
+        self.states, self.units = states, states.std(0).clamp_min(1e-6)
+        spans, jumps = states.amax(0) - states.amin(0), states.diff(dim=0)[last.diff() == 0].abs().amax(0)
+        self.periods = torch.full_like(spans, torch.inf)
+        for turn in (2 * torch.pi, 360.0):
+            self.periods[(spans > 0.95 * turn) & (spans < 1.001 * turn) & (jumps > turn / 2)] = turn
+
+    def __call__(self, rows: Int[Tensor, "n"], others: Int[Tensor, "n"]) -> Float[Tensor, "n"]:
+        gaps = (self.states[rows] - self.states[others]).abs()
+        return torch.linalg.vector_norm(gaps.minimum(self.periods - gaps) / self.units, dim=1)

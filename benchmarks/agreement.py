@@ -6,7 +6,7 @@ import torch
 from benchmarks import peer
 from benchmarks.timing import DEVICE, header, row
 from plannable import State
-from plannable.model.tuned import tuned
+from plannable.model.tuned import compile_between_products, tuned
 
 relative_error = peer.REFERENCE["relative_error"]
 
@@ -16,8 +16,10 @@ def main():
     torch.backends.cudnn.allow_tf32 = False  # so that the peer's float32 is float32
     theirs, ours = peer.both_models()
     images = np.stack([episode.observations["pixels"][:11:5] for episode in peer.dataset()][:4])
+    fast = tuned(ours)
+    compile_between_products(fast)
     header("Path", "Known frames", "Latents", "5-chunk rollouts")
-    for name, model in (("float32", ours), ("fast", tuned(ours))):
+    for name, model in (("float32", ours), ("fast", fast)):
         for known in (1, 3):
             chunks = torch.randn(4, 1, known + 4, 10, device=DEVICE)
             wanted = theirs.rollout({"pixels": peer.pixels(images[:, None, :known])}, chunks)["predicted_emb"][:, 0]

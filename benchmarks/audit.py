@@ -34,7 +34,8 @@ def as_function(model, encode=lambda z: z, decode=lambda z: z, act=lambda a: a):
 
 def planted_faults(model, data, folder, seed):
     """By the cause that should lead: a model, its data, and the options of its audit."""
-    rng, episodes = np.random.default_rng(seed), [data[i] for i in range(len(data))][:400]
+    rng = np.random.default_rng(seed)
+    episodes = [data[i] for i in range(len(data))][:400]
     collapsed, deaf = copy.deepcopy(model), copy.deepcopy(model)
     collapsed.encoder.projector[-1].weight.mul_(1e-3)
     deaf.predictor.condition[0].weight.zero_()
@@ -152,10 +153,8 @@ def mechanism(demo: Path, pusht: Path | None = None, demos: Path | None = None, 
     header("Pool", "Cost", "Spearman", "Percentile of the best", "Chosen, px", "Best and mean, px")
     for name, (model, pool) in pools.items():
         for cost in ("latent", "trm", "hybrid", "task", "reach"):
-            x, extremes = (
-                pool.judge(plannable.Agent(model, cost).cost),
-                f"{pool.truth.min(1).mean():.0f}, {pool.truth.mean():.0f}",
-            )
+            x = pool.judge(plannable.Agent(model, cost).cost)
+            extremes = f"{pool.truth.min(1).mean():.0f}, {pool.truth.mean():.0f}"
             row(
                 name,
                 cost,

@@ -12,7 +12,9 @@ from plannable.evaluation.suites import make_suite
 
 
 def decision_times(agent, goals=40):
-    env, suite, times = gym.make("plannable/TwoRoom-v0"), make_suite("tworoom", "hard", goals=goals), []
+    env = gym.make("plannable/TwoRoom-v0")
+    suite = make_suite("tworoom", "hard", goals=goals)
+    times = []
     reached = 0
     for start, goal in zip(suite.starts, suite.goals, strict=True):
         agent.reset(env.reset(options={"state": goal})[0])

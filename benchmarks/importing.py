@@ -77,11 +77,9 @@ def write_hdf5(path, episodes=30, frames=100):
     with h5py.File(path, "w") as file:
         pixels = np.stack(list(moving(frames, 224, 224)) * episodes)
         file.create_dataset("pixels", data=pixels, chunks=(100, 224, 224, 3), **hdf5plugin.Blosc())
-        file["action"], file["ep_len"], file["ep_offset"] = (
-            RNG.random((len(pixels), 2)),
-            [frames] * episodes,
-            frames * np.arange(episodes),
-        )
+        file["action"] = RNG.random((len(pixels), 2))
+        file["ep_len"] = [frames] * episodes
+        file["ep_offset"] = frames * np.arange(episodes)
     return path
 
 

@@ -16,7 +16,9 @@ from plannable.evaluation.statistics import rate
 
 def scores(model, count, seed):
     """Of fresh logged chunks, and of the same chunks ending anywhere at all."""
-    room, rng, size = TwoRoom(), np.random.default_rng(seed), model.config.modalities["pixels"][0]
+    room = TwoRoom()
+    rng = np.random.default_rng(seed)
+    size = model.config.modalities["pixels"][0]
     paths, actions = play(room, None, 30, 10_000 + seed, (0, count))
     state = model.encode(room.observe(paths[:, -6], size, rng))
     ends = paths[:, -1], room.sample_states(count, rng)
@@ -24,7 +26,8 @@ def scores(model, count, seed):
 
 
 def surprise(model: Path, seed: int = 1):
-    loaded, ledger = plannable.load(model), plannable.Ledger(SCRATCH / "ledger.sqlite")
+    loaded = plannable.load(model)
+    ledger = plannable.Ledger(SCRATCH / "ledger.sqlite")
     normal, teleported = scores(loaded, 5000, seed)
     plannable.evaluate(plannable.Agent(loaded, ledger=ledger), "tworoom", "hard", seed=seed, goals=300)
     own = ledger.contributors()[0]
@@ -40,10 +43,8 @@ def imagination(episodes: int = 50, seeds: tuple[int, ...] = (0, 1, 2)):
     """The prior alone: cloned, with several amounts of training and of time allowed, and after practice."""
     outcomes = {}
     for seed in seeds:
-        data, folder = (
-            plannable.collect("tworoom", SCRATCH / f"data-{seed}", episodes, seed=100 + seed),
-            SCRATCH / f"model-{seed}",
-        )
+        data = plannable.collect("tworoom", SCRATCH / f"data-{seed}", episodes, seed=100 + seed)
+        folder = SCRATCH / f"model-{seed}"
         model = plannable.train(data, folder, plannable.TrainConfig(steps=750, seed=seed))
         policies = {"after practice": (plannable.practise(model, seed=seed), "prior")}
         for steps, cloned in ((3000, model), (1000, plannable.fit(folder, data, plannable.FitConfig(1000, seed=seed)))):

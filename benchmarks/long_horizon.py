@@ -26,7 +26,9 @@ ROWS = {
 
 def decision_times(agent, goals=4):
     """Of the calls that replan, with one environment and 224 px frames."""
-    suite, times, rng = make_suite("pusht", "go25", goals=goals), [], np.random.default_rng(0)
+    suite = make_suite("pusht", "go25", goals=goals)
+    times = []
+    rng = np.random.default_rng(0)
     for states, goal in zip(suite.starts[:, None], suite.goals[:, None], strict=True):
         world, actions = PushT(), []
         agent.reset(world.observe(goal, 224, rng))
@@ -39,7 +41,8 @@ def decision_times(agent, goals=4):
 
 def pusht(model: Path, demos: Path, rows: tuple[str, ...] = tuple(ROWS), suites: tuple[str, ...] = SUITES):
     """The model of `plannable demo pusht --demos DEMOS`, on that demo's goals."""
-    loaded, goals = plannable.load(model), {"data": demos, "episodes": goal_episodes(demos)}
+    loaded = plannable.load(model)
+    goals = {"data": demos, "episodes": goal_episodes(demos)}
     header("Planner", *suites, "Decision, median and p95")
     for name in rows:
         agent = plannable.Agent(loaded, **ROWS[name])

@@ -57,7 +57,8 @@ def dataset():
 @functools.cache
 def both_models():
     """The peer's model with non-trivial gates and BatchNorm statistics, and ours after `import` and `fit`."""
-    theirs, folder = REFERENCE["randomised"](new_model()).requires_grad_(False), SCRATCH / "checkpoint"
+    theirs = REFERENCE["randomised"](new_model()).requires_grad_(False)
+    folder = SCRATCH / "checkpoint"
     folder.mkdir()
     torch.save(theirs.state_dict(), folder / "weights.pt")
     (folder / "config.json").write_text(json.dumps({"encoder": {"image_size": 224}, "predictor": PREDICTOR}))

@@ -95,10 +95,8 @@ def main(cases=CASES):
         batches = {problems} if DEVICE.type == "cuda" else {1, problems}
         best = min(shipped, *(time_peer(cem, problems, batch=batch, dtype=fast_dtype(DEVICE)) for batch in batches))
         (fast, warm_up), (plain, _) = ours
-        shape, ratios = (
-            f"{cem.samples} × {cem.iterations} × {cem.horizon}",
-            f"{shipped / fast:.1f}x, {best / fast:.1f}x",
-        )
+        shape = f"{cem.samples} × {cem.iterations} × {cem.horizon}"
+        ratios = f"{shipped / fast:.1f}x, {best / fast:.1f}x"
         row(
             shape, problems, *map(show, (shipped, best, fast, plain)), ratios, show(floor(cem, problems)), show(warm_up)
         )

@@ -21,7 +21,8 @@ def windy_episodes(modality, count, seed, wordings=WORDINGS, steps=30):
     """A point in a wind that lasts the episode. Only `modality` says which way it blows."""
     rng = np.random.default_rng(seed)
     for _ in range(count):
-        wind, actions = rng.integers(4), rng.uniform(-1, 1, (steps // 5, 2)).repeat(5, 0)
+        wind = rng.integers(4)
+        actions = rng.uniform(-1, 1, (steps // 5, 2)).repeat(5, 0)
         position = rng.uniform(-30, 30, 2) + np.cumsum([[0, 0], *(actions + WINDS[wind])], 0)
         time = np.arange(1600) / AUDIO_RATE + rng.random((steps + 1, 1))
         facts = {

@@ -10,7 +10,8 @@ from benchmarks.timing import DEVICE, header, row
 
 def main():
     cem = planning.PAPER if DEVICE.type == "cuda" else plannable.CEM(16, 2, 4, 5)
-    agent, images = plannable.Agent(peer.both_models()[1], "latent", cem), peer.dataset()[0].observations["pixels"]
+    agent = plannable.Agent(peer.both_models()[1], "latent", cem)
+    images = peer.dataset()[0].observations["pixels"]
     agent.reset(images[-1])
     header("Replans", "Host (MB)", "GPU (MB)")
     for replan in range(1, 1001):

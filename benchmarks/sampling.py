@@ -18,7 +18,8 @@ FORMATS = {"HDF5": ("hdf5", ".h5"), "Lance": ("lance", ".lance"), "Folder": ("fo
 
 def peer_rate(name, data, size):
     module, suffix = FORMATS[name]
-    kind, path = getattr(peer.module(f"data.formats.{module}"), name), SCRATCH / f"{module}{size}{suffix}"
+    kind = getattr(peer.module(f"data.formats.{module}"), name)
+    path = SCRATCH / f"{module}{size}{suffix}"
     with kind.open_writer(path) as writer:
         for episode in data:
             writer.write_episode({"pixels": list(episode.observations["pixels"][:-1]), "action": list(episode.actions)})

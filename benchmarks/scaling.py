@@ -35,8 +35,11 @@ def commands(model, episodes, goals):
 def calls(side, count):
     """`side` is a fleet or a client."""
     is_local = isinstance(side, plannable.Fleet)
-    model, frames = side.model if is_local else side, TwoRoom().observe(TwoRoom().sample_states(count, RNG), 32, RNG)
-    states, options, batch = model.encode(frames), ACTIONS.reshape(5, 5, 2), made_up(side, count)
+    model = side.model if is_local else side
+    frames = TwoRoom().observe(TwoRoom().sample_states(count, RNG), 32, RNG)
+    states = model.encode(frames)
+    options = ACTIONS.reshape(5, 5, 2)
+    batch = made_up(side, count)
     one, few = model.encode(frames[0]), side.encode(frames[:64])
     report = side.submit if is_local else side.report
     work = {

@@ -158,10 +158,8 @@ def kills(model: Path, count: int = 20):
         for life in range(count + 1):
             with served(model, folder, port=port) as url:
                 if not port:
-                    port, clients = (
-                        int(url.rsplit(":", 1)[1]),
-                        [plannable.Client(url, contributor=f"c{i}") for i in range(4)],
-                    )
+                    port = int(url.rsplit(":", 1)[1])
+                    clients = [plannable.Client(url, contributor=f"c{i}") for i in range(4)]
                     senders = [pool.submit(send, client, made_up(client, 50)) for client in clients]
                 time.sleep(RNG.uniform(0.3, 0.6))
                 if life == count:

@@ -7,16 +7,17 @@ from benchmarks import peer
 from benchmarks.timing import DEVICE, header, median_seconds, row, seconds, show
 from plannable.data.corpus import Corpus
 from plannable.runtime.devices import fast_dtype
+from plannable.training.building import build_model
 from plannable.training.compiling import compiled_for_training
 from plannable.training.loop import Trainer
 from plannable.training.objectives import LeWMObjective
-from plannable.training.train import build_model
 
 BATCH = 128 if DEVICE.type == "cuda" else 8
 
 
 def peer_step(images):
-    model, sigreg = peer.new_model().to(DEVICE).train(), peer.module("wm.loss").SIGReg().to(DEVICE)
+    model = peer.new_model().to(DEVICE).train()
+    sigreg = peer.module("wm.loss").SIGReg().to(DEVICE)
     optimiser = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=1e-3, fused=True)
     batch = {"pixels": peer.pixels(images), "action": torch.randn(BATCH, 4, 10, device=DEVICE)}
 

@@ -9,7 +9,8 @@ from scipy.stats import mannwhitneyu
 
 import plannable
 from benchmarks.timing import hardware, header, row
-from plannable.data.corpus import Corpus, Windows
+from plannable.data.corpus import Corpus
+from plannable.data.windows import Windows
 from plannable.demo import dose as dose_demo
 from plannable.demo import tworoom as room_demo
 from plannable.envs.cliff import Cliff
@@ -127,9 +128,12 @@ def risk(folder, seed):
 
 def exploration(folder, seed, runs=20, limit=20_000):
     """Steps until a run has visited half of the other room's 16 px cells."""
-    left, rng = Fenced(lambda states: states[:, 0] > 100), np.random.default_rng(seed)
+    left = Fenced(lambda states: states[:, 0] > 100)
+    rng = np.random.default_rng(seed)
     model, _ = trained(folder, "left", left, room_demo.EPISODES, room_demo.STEPS, seed)
-    explorer, starts, held = plannable.Explorer(model, seed=seed), left.sample_states(runs, rng), {}
+    explorer = plannable.Explorer(model, seed=seed)
+    starts = left.sample_states(runs, rng)
+    held = {}
 
     def held_random(states, step):
         held[0] = held[0] if step % 5 else rng.uniform(-1, 1, states.shape)

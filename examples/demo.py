@@ -15,7 +15,8 @@ from plannable.cli.main import main as command_line
 def main(out: tyro.conf.Positional[Path], scale: float = 1.0):
     command_line(["demo", "--out", str(out), "--scale", str(scale)])
 
-    env, agent = gym.make("plannable/TwoRoom-v0", max_episode_steps=100), plannable.Agent.load(out / "model")
+    env = gym.make("plannable/TwoRoom-v0", max_episode_steps=100)
+    agent = plannable.Agent.load(out / "model")
     goal_image, _ = env.reset(options={"state": [170, 180]})
     image, _ = env.reset(options={"state": [50, 180], "goal": [170, 180]})
     agent.reset(goal_image)

@@ -26,7 +26,9 @@ class Windy(TwoRoom):
 
 def robot(url, number, episodes):
     """It needs no torch. The agent verifies and reports each chunk by itself."""
-    client, world, rng = plannable.Client(url, contributor=f"robot {number}"), Windy(), np.random.default_rng(number)
+    client = plannable.Client(url, contributor=f"robot {number}")
+    world = Windy()
+    rng = np.random.default_rng(number)
     agent = client.agent()
     for _ in range(episodes):
         state, goal = world.sample_states(2, rng)[:, None]
@@ -40,11 +42,9 @@ def success(client, world, starts, goals, budget=200):
     """Of the served model. These runs are not reported, so it never learns from them."""
     rng, reached = np.random.default_rng(0), []
     for some in np.array_split(np.arange(len(goals)), -(-len(goals) // 64)):
-        states, targets, live = (
-            starts[some],
-            client.encode(world.observe(goals[some], 224, rng)).latent,
-            np.ones(len(some), bool),
-        )
+        states = starts[some]
+        targets = client.encode(world.observe(goals[some], 224, rng)).latent
+        live = np.ones(len(some), bool)
         for _ in range(budget // client.action_block):
             plans = client.plan(client.encode(world.observe(states[live], 224, rng)), targets[live]).actions
             driven = np.flatnonzero(live)

@@ -12,8 +12,9 @@ from plannable.model.config import ModelConfig
 from plannable.model.distances import DistanceHead
 from plannable.planning.costs import Hybrid, make_cost
 from plannable.runtime.progress import silent
+from plannable.training.budget import Budget
 from plannable.training.costs import ReachObjective, StateDistance
-from plannable.training.loop import Budget, Trainer
+from plannable.training.loop import Trainer
 from plannable.training.table import LatentTable
 
 

@@ -15,7 +15,7 @@ from plannable import ActionSpace, Fleet, Ledger, PlannableError, RobotAgent, Tr
 from plannable.data.transitions import ANOMALOUS
 from plannable.envs.collection import play
 from plannable.envs.tworoom import WALL, TwoRoom
-from plannable.loop import agents
+from plannable.loop import robot as robots
 from plannable.loop.interface import Decision, Profile
 
 
@@ -190,8 +190,8 @@ class Scripted:
 def robot(monkeypatch):
     service, clock = Scripted(), SimpleNamespace(now=0.0)
     clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(agents, "time", clock)
-    monkeypatch.setattr(agents, "ThreadPoolExecutor", lambda workers: SimpleNamespace(submit=service.start))
+    monkeypatch.setattr(robots, "time", clock)
+    monkeypatch.setattr(robots, "ThreadPoolExecutor", lambda workers: SimpleNamespace(submit=service.start))
     return service, clock
 
 
@@ -247,7 +247,7 @@ def test_a_hold_does_not_make_a_known_place_look_unknown(room_model, tmp_path, r
 
 
 def test_planning_one_chunk_ahead_reaches_a_goal(room_model, tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(agents, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda seconds: None))
+    monkeypatch.setattr(robots, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda seconds: None))
     with Fleet(room_model, tmp_path, device="cpu") as fleet:
         agent, room = RobotAgent(fleet, rate=1000, actions="relative", max_change=0.7), TwoRoom()
         state, goal = np.array([[[60.0, 150.0]], [[170.0, 120.0]]])

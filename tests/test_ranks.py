@@ -13,8 +13,8 @@ from plannable import TrainConfig
 from plannable.data.corpus import Corpus
 from plannable.model.config import PredictorConfig
 from plannable.training import loop
+from plannable.training.building import build_model
 from plannable.training.objectives import OBJECTIVES
-from plannable.training.train import build_model
 
 
 def one_step(objective, batch):

@@ -12,9 +12,9 @@ from scipy.integrate import quad
 import plannable
 from plannable import Episode, FitConfig, PlannableError, TrainConfig
 from plannable.data.corpus import Corpus
+from plannable.training.building import build_model
 from plannable.training.objectives import OBJECTIVES, random_shift
 from plannable.training.regularisers import random_directions, sigreg
-from plannable.training.train import build_model
 
 QUICK = TrainConfig(steps=4, batch=8)
 

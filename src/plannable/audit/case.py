@@ -19,9 +19,9 @@ from plannable.planning.guard import Chart
 from plannable.planning.planners import defaults
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
-from plannable.training.calibration import affordable, remember
+from plannable.training.calibration import remember
 from plannable.training.matching import HELD_OUT, matched
-from plannable.training.table import LatentTable
+from plannable.training.table import LatentTable, affordable
 
 FRAMES, HELD_FRAMES = 40_000, 10_000
 ENCODING_SECONDS = 40.0
@@ -72,9 +72,7 @@ class Case:
             is_unseen = "train_keys" in model.record and not len(seen)
         torch.manual_seed(seed)
         tables = [
-            LatentTable.encode(
-                model, part.where(part.lengths > span).at_most(frames), False, ENCODING_SECONDS / 2, progress
-            )
+            LatentTable.encode(model, part.where(part.lengths > span).at_most(frames), ENCODING_SECONDS / 2, progress)
             for part, frames in ((train, FRAMES), (held, HELD_FRAMES))
         ]
         if "memory" not in model.fitted:

@@ -2,11 +2,9 @@
 
 from functools import partial
 
-import torch
-
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding
-from plannable.model.errors import effective_rank
+from plannable.model.errors import effective_rank, variances
 from plannable.training.monitor import COLLAPSED_BELOW
 from plannable.training.regularisers import random_directions, sigreg
 
@@ -16,7 +14,7 @@ IGNORED = 0.02  # of a logged change
 
 def check_collapse(case: Case) -> Finding:
     latents, model = case.held.latents, case.model
-    spectrum = torch.linalg.eigvalsh(latents.cpu().double().T.cov().reshape(latents.shape[1], -1)).flip(0).clamp_min(0)
+    spectrum = variances(latents)
     sample, variance = latents[case.held.windows(1, 512)], float(spectrum.mean())
     own, other = (model.predict(case.start, chunks)[:, -1] for chunks in (case.chunks, case.chunks.roll(1, 0)))
     change = (latents[case.windows[:, -1]] - case.start.latent).square().mean()

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding, Verdict, skipped
+from plannable.model.errors import variances
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
-from plannable.training.calibration import affordable
+from plannable.training.table import affordable
 
 STATES = 32
 POSITIVE = 1e-10  # of the largest eigenvalue; float32 cannot tell less from zero
@@ -55,11 +56,8 @@ def check_conditioning(case: Case) -> Finding:
     spectra = [spectrum for spectrum in spectra if len(spectrum)]
     if not spectra:
         return skipped("conditioning", "The predictor has no gradient with respect to the actions.")
-    actions = case.chunks.reshape(-1, model.config.action_width).cpu().double()
-    variances = torch.linalg.eigvalsh(actions.T.cov().reshape(actions.shape[1], -1))
-    steered = (
-        1 if model.codec.space.choices else min(int((variances > STEERED * variances[-1]).sum()), model.config.latent)
-    )
+    spread = variances(case.chunks.reshape(-1, model.config.action_width))
+    steered = 1 if model.codec.space.choices else min(int((spread > STEERED * spread[0]).sum()), model.config.latent)
     whole = torch.stack([spectrum[0] / spectrum[-1] for spectrum in spectra]).median().item()
     padded = torch.stack(
         [torch.nn.functional.pad(s / s[0], (0, model.config.latent - len(s)), value=POSITIVE) for s in spectra]
@@ -75,9 +73,8 @@ def check_conditioning(case: Case) -> Finding:
     }
     summary = (
         f"Over the {steered} direction(s) that the actions steer, a {case.chunks.shape[1]}-chunk rollout has a "
-        "condition "
-        f"number of {condition:,.1f}, so each step of descent leaves {descent_rate(condition):.1%} of the error. Over "
-        f"its whole positive spectrum, κ₊ is {whole:.2g}."
+        f"condition number of {condition:,.1f}, so each step of descent leaves {descent_rate(condition):.1%} of the "
+        f"error. Over its whole positive spectrum, κ₊ is {whole:.2g}."
     )
     plots = {"spectra": padded.numpy(), "steered": steered}
     if condition < POOR:

@@ -17,22 +17,22 @@ FEATURES = 256  # random ones, which let the state explain a policy that is not 
 
 
 def check_excitation(case: Case) -> Finding:
-    space, (train, train_states), (held, held_states) = (
-        case.corpus.action_space,
-        _logged(case.train),
-        _logged(case.held),
-    )
+    space = case.corpus.action_space
+    train, train_states = _logged(case.train)
+    held, held_states = _logged(case.held)
     if space.choices:
         counts = torch.bincount(torch.cat([train, held])[:, 0].long(), minlength=space.choices)
         return _discrete((counts / counts.sum()).numpy())
     ranges = torch.tensor(space.high) - torch.tensor(space.low)
-    free, pinned = (ranges > 0).nonzero()[:, 0], (ranges == 0).nonzero()[:, 0].tolist()
+    free = (ranges > 0).nonzero()[:, 0]
+    pinned = (ranges == 0).nonzero()[:, 0].tolist()
     if not len(free):
         return Finding("excitation", "fail", "No action ever changes.", {}, "unexcited actions", "Log varied actions.")
     train, held = (actions[:, free] / ranges[free] for actions in (train, held))
     features = partial(_features, train_states, torch.randn(train_states.shape[1] + 1, FEATURES))
     unexplained = held - LinearProbe(features(train_states), train)(features(held_states))
-    (raw, raw_axes), (own, own_axes) = _spectrum(torch.cat([train, held])), _spectrum(unexplained)
+    raw, raw_axes = _spectrum(torch.cat([train, held]))
+    own, own_axes = _spectrum(unexplained)
     raw, own = raw / (raw[-1] + 1e-30), own / (raw[-1] + 1e-30)
     never, implied = (
         [_named(axis, free) for axis in axes.T[x < UNTRIED]] for x, axes in ((raw, raw_axes), (own, own_axes))
@@ -68,7 +68,8 @@ def check_excitation(case: Case) -> Finding:
 
 
 def _discrete(shares: np.ndarray) -> Finding:
-    never, figures = np.flatnonzero(shares == 0).tolist(), {"rarest": shares.min(), "shares": shares}
+    never = np.flatnonzero(shares == 0).tolist()
+    figures = {"rarest": shares.min(), "shares": shares}
     if never:
         fix = "Log episodes that take every choice."
         return Finding(

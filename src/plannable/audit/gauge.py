@@ -37,34 +37,28 @@ class Flip:
 
 
 def check_gauge(case: Case) -> Finding:
-    figures: dict[str, Any] = {}
-    plots: dict[str, Any] = {}
-    summary = "The hand-off to the planner is sound."
-    if case.pool is not None and case.model.config.latent > 1:
-        figures, plots = stress_test(case, rivals(case.pool))
-        if (smallest := figures["smallest_flip"]) is not None:
-            summary += (
-                f" It matters: a twist that keeps N(0, I) and displaces {smallest:.1g} of a latent's squared length "
-                f"would flip the choice of the cost “{case.cost}” in the median problem."
-            )
+    model = case.model
+    figures, plots = stress_test(case, rivals(case.pool)) if case.pool and model.config.latent > 1 else ({}, {})
     try:
-        check_networks(case.model)
+        check_networks(model)
         if case.chart:
-            checked_chart(case.model, case.chart)
+            checked_chart(model, case.chart)
     except DistortedHandOff as refusal:
         return replace(refused(refusal), figures=figures, plots=plots)
-    if "anchors" in case.model.fitted or case.model.config.encoder == "custom":
-        return Finding("gauge", "pass", summary, figures, plots=plots)
-    summary = summary.replace(
-        "The hand-off to the planner is sound.", "The model has no anchors to guard its networks."
-    )
+    stakes = ""
+    if (smallest := figures.get("smallest_flip")) is not None:
+        stakes = (
+            f" It matters: a twist that keeps N(0, I) and displaces {smallest:.1g} of a latent's squared length "
+            f"would flip the choice of the cost “{case.cost}” in the median problem."
+        )
+    if "anchors" in model.fitted or model.config.encoder == "custom":
+        return Finding("gauge", "pass", f"The hand-off to the planner is sound.{stakes}", figures, plots=plots)
+    summary = f"The model has no anchors to guard its networks.{stakes}"
     return Finding("gauge", "warn", summary, figures, "no anchors", "plannable fit MODEL DATA", plots=plots)
 
 
 def refused(refusal: DistortedHandOff) -> Finding:
-    summary, fix = str(refusal).rsplit(". ", 1)
-    cause = "changed predictor" if summary.startswith("The predictor") else "twisted hand-off"
-    return Finding("gauge", "fail", f"{summary}.", cause=cause, fix=fix)
+    return Finding("gauge", "fail", refusal.problem, cause=refusal.cause, fix=refusal.fix)
 
 
 def rivals(pool: Pool) -> Pool:
@@ -142,7 +136,8 @@ def _close_the_loop(case: Case, worst: dict[str, list[Twist]], results: dict[str
 
 def _example(pool: Pool, flip: Flip) -> dict[str, Twist | Tensor]:
     """The two endpoints that a twist makes the `latent` cost swap, and their goal."""
-    ends, goal = pool.predicted[flip.problem, :, -1].cpu(), pool.goal[flip.problem].cpu()
+    ends = pool.predicted[flip.problem, :, -1].cpu()
+    goal = pool.goal[flip.problem].cpu()
     better, worse = (ends[(chart(ends) - chart(goal)).square().sum(1).argmin()] for chart in (torch.clone, flip.twist))
     return {
         "twist": replace(flip.twist, planes=flip.twist.planes.cpu()),

@@ -33,13 +33,15 @@ def check_identifiability(case: Case) -> Finding:
     held = case.held
     if case.probe is None or held.states is None:
         return skipped("identifiability", *NO_STATE)
-    fits, states = r_squared(case.probe(held.latents), held.states), held.states.cpu().double().numpy()
+    fits = r_squared(case.probe(held.latents), held.states)
+    states = held.states.cpu().double().numpy()
     if not (varying := [fit for fit in fits if fit is not None]):
         return skipped("identifiability", "The logged state never changes.")
     scaled = (states - states.mean(0)) / (states.std(0) + 1e-9)
     values, axes = np.linalg.eigh(np.atleast_2d(np.cov(scaled.T)))
     kept = values > 1e-6 * values[-1]
-    whitened, rows = scaled @ axes[:, kept] / np.sqrt(values[kept]), held.starts(1).cpu().numpy()
+    whitened = scaled @ axes[:, kept] / np.sqrt(values[kept])
+    rows = held.starts(1).cpu().numpy()
     lagged = hermite_correlations(whitened[rows], whitened[rows + held.block])
     expected = lagged[0] ** np.array(ORDERS)[:, None]
     kurtosis = float(np.abs((np.concatenate([whitened, scaled[:, scaled.std(0) > 0.5]], 1) ** 4).mean(0) - 3).max())
@@ -53,9 +55,8 @@ def check_identifiability(case: Case) -> Finding:
         "excess_kurtosis": kurtosis,
     }
     summary = (
-        f"A linear probe reads the state with a mean R² of {np.mean(varying):.2f}, and {min(varying):.2f} at "
-        "worst. The "
-        f"best orthogonal map to the whitened state leaves an error of {figures['alignment_residual']:.2f}. "
+        f"A linear probe reads the state with a mean R² of {np.mean(varying):.2f}, and {min(varying):.2f} at worst. "
+        f"The best orthogonal map to the whitened state leaves an error of {figures['alignment_residual']:.2f}. "
         + ("The data looks Gaussian." if is_gaussian else "The data is not Gaussian, so theory promises no rotation.")
     )
     assumes = "Gaussian, predictable data, and training that reached its optimum"

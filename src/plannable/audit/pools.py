@@ -17,8 +17,7 @@ from plannable.planning.planners import make_strategy
 from plannable.planning.problem import Candidates, Latents, one_hot_of
 from plannable.planning.proposals import propose
 from plannable.planning.sampling import CEM
-from plannable.training.calibration import affordable
-from plannable.training.table import LatentTable
+from plannable.training.table import LatentTable, affordable
 
 PROBLEMS, CANDIDATES, LOGGED_CANDIDATES = 64, 96, 48
 LOGGED_CHUNKS = 3
@@ -42,7 +41,9 @@ class Pool:
         spearman = (ranks * true_ranks).sum(1) / (
             np.linalg.norm(ranks, axis=1) * np.linalg.norm(true_ranks, axis=1) + 1e-9
         )
-        chosen, best, typical = self.truth[problems, scores.argmin(1)], self.truth.min(1), self.truth.mean(1)
+        chosen = self.truth[problems, scores.argmin(1)]
+        best = self.truth.min(1)
+        typical = self.truth.mean(1)
         return {
             "spearman": float(spearman.mean()),
             "best_percentile": float(50 + 100 * ranks[problems, self.truth.argmin(1)].mean() / scores.shape[1]),
@@ -57,7 +58,8 @@ def problem_count(model: WorldModel) -> int:
 
 def draw_candidates(model: WorldModel, state: State, goal: Tensor, seed: int) -> Candidates:
     """What the model's default planner starts from: the prior's proposals, or its first samples."""
-    strategy, generator = make_strategy(None, model), torch.Generator(model.device).manual_seed(seed)
+    strategy = make_strategy(None, model)
+    generator = torch.Generator(model.device).manual_seed(seed)
     if strategy.proposals:
         return propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator)
     low, high = model.codec.bounds()
@@ -71,12 +73,15 @@ def logged_pool(model: WorldModel, train: LatentTable, held: LatentTable) -> Poo
 
     The truth is the shortest way to the goal over logged transitions, between states if they are logged.
     """
-    chunks, block = min(train.most_chunks(LOGGED_CHUNKS), held.most_chunks(LOGGED_CHUNKS)), model.action_block
+    chunks = min(train.most_chunks(LOGGED_CHUNKS), held.most_chunks(LOGGED_CHUNKS))
+    block = model.action_block
     known, fresh = (table.latents if table.states is None else table.states for table in (train, held))
     known, fresh = (x / known.std(0).clamp_min(1e-3 * float(known.std(0).max()) + 1e-12) for x in (known, fresh))
     routes = Routes.build(known, train.starts(1), block, lambda a, b: a.new_full((len(a),), block))
-    cells, fresh_cells = assign(known, routes.landmarks), assign(fresh, routes.landmarks)
-    origins, starts = held.windows(1, 8 * problem_count(model))[:, 0], train.starts(chunks)[::block]
+    cells = assign(known, routes.landmarks)
+    fresh_cells = assign(fresh, routes.landmarks)
+    origins = held.windows(1, 8 * problem_count(model))[:, 0]
+    starts = train.starts(chunks)[::block]
     if len(starts) < LOGGED_CANDIDATES:
         return None
     rows = starts[torch.cdist(fresh[origins], known[starts]).topk(LOGGED_CANDIDATES, largest=False).indices]

@@ -18,7 +18,8 @@ from plannable.planning.guard import Chart, Similarity
 from plannable.planning.planners import Planning, defaults
 from plannable.runtime.errors import DistortedHandOff, require
 from plannable.runtime.progress import silent
-from plannable.training.loop import Budget, Losses, Objective, Trainer
+from plannable.training.budget import Budget
+from plannable.training.loop import Losses, Objective, Trainer
 
 STEPS, BATCH, ANCHORS = 1500, 1024, 32_768
 SHELLS = 256
@@ -34,13 +35,16 @@ class _Reader(nn.Module):
         self.undo, latent = Similarity.between(moved, points), points.shape[1]
         self.edges = moved.norm(dim=1).quantile(torch.linspace(0, 1, SHELLS + 1, device=moved.device)[1:-1])
         self.unit = float(points.std())
-        self.shells, self.embed, self.layers = nn.Embedding(SHELLS, 256), nn.Linear(latent, 256), mlp(256, 256, latent)
+        self.shells = nn.Embedding(SHELLS, 256)
+        self.embed = nn.Linear(latent, 256)
+        self.layers = mlp(256, 256, latent)
         for parameter in (self.shells.weight, *self.layers[-1].parameters()):
             nn.init.zeros_(parameter)
 
     def forward(self, moved: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch latent"]:
         with torch.autocast(moved.device.type, enabled=False):
-            guess, shell = self.undo(moved), self.shells(torch.bucketize(moved.norm(dim=-1), self.edges))
+            guess = self.undo(moved)
+            shell = self.shells(torch.bucketize(moved.norm(dim=-1), self.edges))
             return guess + self.unit * self.layers(F.silu(self.embed(guess / self.unit) * (1 + shell)))
 
 
@@ -96,6 +100,8 @@ def repair(
         Trainer(objective, 3e-3, 0.0, 0).finish(Budget(STEPS), method, silent)
         left = float(objective.requires_grad_(False)()["unexplained"])
     if not left < UNEXPLAINED:
-        raise DistortedHandOff(f"The chart loses too much for a repair: {left:.0%} of the variance stays unexplained.")
+        raise DistortedHandOff(
+            f"The chart loses too much for a repair: {left:.0%} of the variance stays unexplained.", "Remove it."
+        )
     repaired = objective.cost if isinstance(objective, _Refit) else cost
     return Agent(model, repaired, planner, chart=lambda z: objective.reader(chart(z).float()), guard=False, **options)

@@ -35,7 +35,8 @@ def split_by_probe(probe: LinearProbe) -> dict[str, Projected]:
 def check_rowspace(case: Case) -> Finding:
     if case.probe is None:
         return skipped("rowspace", *NO_STATE)
-    parts, sample = split_by_probe(case.probe), case.held.latents[case.held.windows(1, 2048)[:, 0]]
+    parts = split_by_probe(case.probe)
+    sample = case.held.latents[case.held.windows(1, 2048)[:, 0]]
     inside, outside = (float(part(sample, sample.roll(1, 0)).mean()) for part in parts.values())
     figures = {"share": inside / (inside + outside + 1e-30)}
     summary = f"{figures['share']:.1%} of the squared latent distance to a goal lies where the probe reads the state."

@@ -72,13 +72,7 @@ def run_audit(
     progress: Progress = silent,
 ) -> Audit:
     """`cost` is the one to judge, by default the model's own. `chart` is what stands between the model and it."""
-    findings: dict[str, Finding] = {}
-    if not isinstance(path := model, WorldModel):
-        try:
-            model = load(path, device)
-        except DistortedHandOff as refusal:  # the networks can still be audited
-            model, findings["gauge"] = load(path, device, fitted=False), refused(refusal)
-    assert isinstance(model, WorldModel)
+    model, findings = (model, {}) if isinstance(model, WorldModel) else _loaded(model, device)
     with torch.no_grad(), torch.random.fork_rng([]):
         case = Case.gather(model, data, env=env, suite=suite, cost=cost, chart=chart, seed=seed, progress=progress)
         for done, check in enumerate(CHECKS):
@@ -87,3 +81,11 @@ def run_audit(
             findings.setdefault(finding.check, finding)
     progress("audit", 1.0, "")
     return Audit(case, sorted(findings.values(), key=lambda finding: finding.rank))
+
+
+def _loaded(path: StrPath, device: str) -> tuple[WorldModel, dict[str, Finding]]:
+    """If the fitted parts are another encoder's, that is a finding, and the networks can still be audited."""
+    try:
+        return load(path, device), {}
+    except DistortedHandOff as refusal:
+        return load(path, device, fitted=False), {"gauge": refused(refusal)}

@@ -19,9 +19,8 @@ def check_selection(case: Case) -> Finding:
     figures |= {"best_distance": pool.truth.min(1).mean(), "mean_distance": pool.truth.mean(), "pool": pool.truth.shape}
     source = f"the suite “{case.world.suite_name}”" if case.world else "logged futures"
     summary = (
-        f"On {source}, the cost “{case.cost}” ranks candidates at a Spearman of {own['spearman']:.2f} against "
-        "their true "
-        f"outcomes, and its choice gains {own['gain']:.0%} of what the best would."
+        f"On {source}, the cost “{case.cost}” ranks candidates at a Spearman of {own['spearman']:.2f} against their "
+        f"true outcomes, and its choice gains {own['gain']:.0%} of what the best would."
     )
     evidence: Evidence = "measured" if case.world else "conditional"
     assumes = None if case.world else "that the shortest logged route between two states is the shortest there is"

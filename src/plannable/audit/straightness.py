@@ -16,7 +16,8 @@ def turning_sources(
 ) -> dict[str, float]:
     """With z′ = Az + Ba + ξ fitted, the change of velocity is (A − I)v + BΔa + Δξ. The three shares sum to 1."""
     inputs = torch.cat([latents[:, :-1], chunks], -1)
-    fit, width = LinearProbe(inputs.flatten(0, 1), latents[:, 1:].flatten(0, 1)), latents.shape[-1]
+    fit = LinearProbe(inputs.flatten(0, 1), latents[:, 1:].flatten(0, 1))
+    width = latents.shape[-1]
     velocity, turn = latents.diff(dim=1)[:, :-1], latents.diff(n=2, dim=1)
     sources = {
         "dynamics": velocity @ fit.weight[:width] - velocity,
@@ -28,7 +29,8 @@ def turning_sources(
 
 def check_straightness(case: Case) -> Finding:
     latents = case.held.latents[case.windows]
-    cosine, shares = float(straightness(latents)), turning_sources(latents, case.held.chunks(case.windows[:, :-1]))
+    cosine = float(straightness(latents))
+    shares = turning_sources(latents, case.held.chunks(case.windows[:, :-1]))
     if not any(shares.values()):
         return skipped("straightness", "The latents never turn, or never move.")
     before = case.model.record.get("curve", [{}])[0].get("straightness")
@@ -37,8 +39,7 @@ def check_straightness(case: Case) -> Finding:
         f"Successive latent velocities have a mean cosine of {cosine:.2f}"
         + ("" if before is None else f", against {before:.2f} before training")
         + f". Of the turning, {shares['dynamics']:.0%} comes from linear dynamics, {shares['actions']:.0%} from "
-        "changes "
-        f"of action, and {shares['residual']:.0%} from what a linear model misses."
+        f"changes of action, and {shares['residual']:.0%} from what a linear model misses."
     )
     if cosine >= ZIGZAG:
         return Finding("straightness", "pass", summary, figures)

@@ -30,7 +30,9 @@ class Twist:
 
     def __call__(self, latents: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch latent"]:
         first, second = self.planes.to(latents).unbind(1)
-        x, y, angles = latents @ first.T, latents @ second.T, self.angles(latents.square().sum(-1, keepdim=True))
+        x = latents @ first.T
+        y = latents @ second.T
+        angles = self.angles(latents.square().sum(-1, keepdim=True))
         shrink, sine = angles.cos() - 1, angles.sin()
         return latents + (shrink * x - sine * y) @ first + (sine * x + shrink * y) @ second
 

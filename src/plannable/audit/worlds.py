@@ -37,7 +37,10 @@ def make_world(model: WorldModel, env: str | gym.Env, suite: str | None, seed: i
 
 class Simulated:
     def __init__(self, model: WorldModel, env: str, suite: str, seed: int, tasks: Suite | None = None) -> None:
-        self.model, self.suite_name, self.seed, self.simulator = model, suite, seed, make_simulator(env)
+        self.model = model
+        self.suite_name = suite
+        self.seed = seed
+        self.simulator = make_simulator(env)
         self.size = self.simulator.size_for(model.config.modalities, model.config.action_width)
         self.tasks = tasks or make_suite(env, suite, seed, problem_count(model))
 
@@ -74,29 +77,26 @@ class Replayed:
         """Each problem begins with as many idle chunks as fill the model's history."""
         model, env, block = self.model, self.replays.env, self.model.action_block
         idle = np.tile(replays.neutral_action(env), (block, 1)).astype(np.float32)
-        seeds, waits, states = self.replays.suite.starts[:, 0].tolist(), model.config.predictor.history - 1, []
+        seeds = self.replays.suite.starts[:, 0].tolist()
+        waits = model.config.predictor.history - 1
+        states = []
         for seed in seeds:
             env.reset(seed)
             state = model.encode(env.observation())
             for _ in range(waits):
-                list(map(env.step, idle))
+                env.follow(idle)
                 state = model.observe(state, idle, env.observation())
             states.append(state)
         state = State(torch.stack([s.latents for s in states]), torch.stack([s.actions for s in states]))
         goal = torch.stack([model.encode(goal).latent for goal in self.replays.goals])
         candidates = draw_candidates(model, state, goal, self.seed)[:, :32]
         truth = np.empty(candidates.shape[:2])
-        for (problem, sample), _ in np.ndenumerate(truth):
+        for problem, sample in np.ndindex(truth.shape):
             env.reset(seeds[problem])
-            any(
-                map(
-                    env.step,
-                    [*np.tile(idle, (waits, 1)), *model.codec.to_raw(candidates[problem, sample]).cpu().numpy()],
-                )
-            )
-            truth[problem, sample] = replays.distance(
-                env.observation(), self.replays.goals[problem], self.replays.scale
-            )
+            plan = model.codec.to_raw(candidates[problem, sample]).cpu().numpy()
+            env.follow(np.concatenate([np.tile(idle, (waits, 1)), plan]))
+            target = self.replays.goals[problem]
+            truth[problem, sample] = replays.distance(env.observation(), target, self.replays.scale)
         return Pool(state.latent, goal, model.predict(state, candidates), truth, "goal radii")
 
     def success(self, agent: Agent) -> Estimate:

@@ -5,6 +5,7 @@ from tyro.conf import Positional
 
 from plannable.cli.command import Command, Output, Overwrite, outline
 from plannable.data.choice import ColumnChoice
+from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress
 
 
@@ -27,11 +28,15 @@ class Import(Command):
     def run(self, progress: Progress) -> Output:
         from plannable.data.importing import import_dataset
         from plannable.data.readers.opening import is_checkpoint
+        from plannable.loop.ledger import Ledger, is_ledger
 
-        if self.source.endswith((".sqlite", ".db")) and Path(self.source).is_file():
-            from plannable.loop.ledger import Ledger
-
-            return Ledger(self.source).to_dataset(self.out, overwrite=self.overwrite).describe()
+        if is_ledger(self.source):
+            require(
+                self.columns == ColumnChoice() and not self.episodes,
+                "A ledger is imported whole, with no choice of columns.",
+            )
+            with Ledger(self.source) as ledger:
+                return ledger.to_dataset(self.out, overwrite=self.overwrite).describe()
         if is_checkpoint(self.source):
             from plannable.model.lewm import import_lewm
 

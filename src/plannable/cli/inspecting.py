@@ -9,7 +9,7 @@ from plannable.runtime.progress import Progress
 
 @dataclass(frozen=True)
 class Inspect(Command):
-    """Describe a source, a dataset or a model."""
+    """Describe a source, a dataset, a model or a ledger."""
 
     path: Positional[Path]
     """A file, a folder or a Hugging Face name."""
@@ -18,10 +18,14 @@ class Inspect(Command):
 
     def run(self, progress: Progress) -> Output:
         from plannable.data import store
+        from plannable.loop.ledger import Ledger, is_ledger
 
         if (self.path / store.MANIFEST).exists():
             return store.open_dataset(self.path).describe()
-        if (self.path / "model.json").exists():
+        if is_ledger(self.path):
+            with Ledger(self.path) as ledger:
+                return ledger.describe()
+        if (self.path / "model.json").exists():  # by name, since its module imports torch
             from plannable.model.checkpoint import load
 
             return load(self.path, "cpu").describe()

@@ -92,7 +92,8 @@ def _signal(episode: Episode) -> Float[np.ndarray, "frames d"] | None:
     if frames is None:
         return None
     stride = max(1, max(frames.shape[1:3]) // 32)
-    small = frames[:, ::stride, ::stride]
-    down, across = np.meshgrid(*(np.linspace(-1, 1, side) for side in small.shape[1:3]), indexing="ij")
+    places = np.arange(frames[0].size).reshape(frames.shape[1:])[::stride, ::stride]
+    small = frames.reshape(len(frames), -1).take(places.ravel(), 1)  # far faster than copying a strided view
+    down, across = np.meshgrid(*(np.linspace(-1, 1, side) for side in places.shape[:2]), indexing="ij")
     weights = np.kron(np.stack([across, down, np.ones_like(down)], -1).reshape(-1, 3) / down.size, np.eye(3))
-    return (small.reshape(len(small), -1) @ weights.astype(np.float32)).astype(np.float64)
+    return (small @ weights.astype(np.float32)).astype(np.float64)

@@ -1,12 +1,13 @@
 """One column of frames, spread over memory-mapped files and indexed as if it were one array."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
 from plannable.runtime.errors import require
+from plannable.runtime.files import staged_file
 
 BLOCK_BYTES = 8 << 20  # how much a sequential pass holds at once
 
@@ -61,3 +62,18 @@ def map_file(path: Path, rows: int, row_shape: Sequence[int], dtype: np.dtype) -
     size = path.stat().st_size
     require(size == expected, f"{path} has {size} bytes instead of {expected}. Copy or import it again.")
     return np.asarray(np.memmap(path, dtype, "r", shape=(rows, *row_shape)))
+
+
+def cached(
+    column: Column, transform: Callable[[np.ndarray], np.ndarray], path: Path, report: Callable[[float], None]
+) -> Column:
+    """`column` after `transform`, computed once into the file at `path`."""
+    example = transform(column.parts[0][:1])
+    if all((part.shape[1:], part.dtype) == (example.shape[1:], example.dtype) for part in column.parts):
+        return column
+    if not path.exists():
+        with staged_file(path) as staging, staging.open("wb") as file:
+            for block in column.blocks():
+                file.write(np.ascontiguousarray(transform(block)).data)
+                report(file.tell() / (len(column) * example.nbytes))
+    return Column([map_file(path, len(column), example.shape[1:], example.dtype)])

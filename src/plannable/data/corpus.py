@@ -1,20 +1,19 @@
-"""Several datasets as one table of frames, split by episode and sampled in windows."""
+"""Several datasets as one table of frames, which is split by episode."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from plannable.data.column import Column, map_file
+from plannable.data.column import Column
 from plannable.data.episode import ActionSpace, Episode
 from plannable.data.modalities import Kind, kind_of
 from plannable.data.store import ACTIONS, OBSERVED, STATE, Dataset, observed
 from plannable.runtime.errors import require
-from plannable.runtime.files import StrPath, staged_file
+from plannable.runtime.files import StrPath
 
 Data = Dataset | StrPath | Sequence[Dataset | StrPath]
 
@@ -35,6 +34,7 @@ class Corpus:
     keys: Sequence[str]
     numbers: Int[np.ndarray, "episodes"]  # each episode's index, counted across the datasets
     origins: Sequence[Mapping[str, Any]]  # of the datasets
+    is_prepared: bool = False  # whether the observations are already as an encoder takes them
 
     @classmethod
     def open(cls, data: Data) -> "Corpus":
@@ -130,9 +130,8 @@ class Corpus:
         """
         if len(self) == 1 and not self.is_active[0] and self.lengths[0] > 2 * span + 1:
             end = np.maximum(np.rint(held_out * self.lengths).astype(int), span + 1)
-            return replace(self, lengths=self.lengths - end), replace(
-                self, starts=self.starts + self.lengths - end, lengths=end
-            )
+            rest = self.lengths - end
+            return replace(self, lengths=rest), replace(self, starts=self.starts + rest, lengths=end)
         acted = self.acted()
         usable = sorted({key for key, frames in zip(acted.keys, acted.lengths, strict=True) if frames > span})
         require(
@@ -158,42 +157,6 @@ class Corpus:
     def rows(self) -> Int[np.ndarray, "frames"]:
         packed_starts = self.lengths.cumsum() - self.lengths
         return np.arange(self.lengths.sum()) + np.repeat(self.starts - packed_starts, self.lengths)
-
-
-class Windows:
-    """Uniform draws of `frames` frames, `stride` steps apart, that never cross an episode's end."""
-
-    def __init__(self, corpus: Corpus, frames: int, stride: int) -> None:
-        self._span, self._stride, self._starts = (frames - 1) * stride, stride, corpus.starts
-        self._edges = np.concatenate([[0], np.maximum(corpus.lengths - self._span, 0).cumsum()])
-        require(len(self), f"No episode lasts the {self._span} steps of a window. Bring longer episodes.")
-
-    def __len__(self) -> int:
-        return int(self._edges[-1])
-
-    def sample(
-        self, count: int, rng: np.random.Generator
-    ) -> tuple[Int[np.ndarray, "count frames"], Int[np.ndarray, "count steps"]]:
-        """The rows of the frames, and the rows of every action between them."""
-        picks = rng.integers(len(self), size=count)
-        episodes = np.searchsorted(self._edges, picks, side="right") - 1
-        rows = (self._starts[episodes] + picks - self._edges[episodes])[:, None] + np.arange(self._span + 1)
-        return rows[:, :: self._stride], rows[:, :-1]
-
-
-def cached(
-    column: Column, transform: Callable[[np.ndarray], np.ndarray], path: Path, report: Callable[[float], None]
-) -> Column:
-    """`column` after `transform`, computed once into the file at `path`."""
-    example = transform(column.parts[0][:1])
-    if all((part.shape[1:], part.dtype) == (example.shape[1:], example.dtype) for part in column.parts):
-        return column
-    if not path.exists():
-        with staged_file(path) as staging, staging.open("wb") as file:
-            for block in column.blocks():
-                file.write(np.ascontiguousarray(transform(block)).data)
-                report(file.tell() / (len(column) * example.nbytes))
-    return Column([map_file(path, len(column), example.shape[1:], example.dtype)])
 
 
 def _check_orders(datasets: Sequence[Dataset]) -> None:
@@ -235,5 +198,6 @@ def _joined_space(datasets: Sequence[Dataset]) -> ActionSpace:
         len({space.choices for space in spaces}) == 1,
         f"The datasets have different kinds of action: {[space.choices or 'continuous' for space in spaces]}.",
     )
-    low, high = np.min([s.low for s in spaces], 0), np.max([s.high for s in spaces], 0)
+    low = np.min([s.low for s in spaces], 0)
+    high = np.max([s.high for s in spaces], 0)
     return ActionSpace(tuple(low.tolist()), tuple(high.tolist()), spaces[0].choices)

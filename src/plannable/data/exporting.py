@@ -36,7 +36,8 @@ def export_dataset(
     with exclusive(out):
         check_no_file(out, overwrite)
         with staged_file(out) as staging, _created(staging) as file:
-            file[LENGTHS], file[OFFSETS] = dataset.lengths.astype(np.int32), ends - dataset.lengths
+            file[LENGTHS] = dataset.lengths.astype(np.int32)
+            file[OFFSETS] = ends - dataset.lengths
             file.attrs[NOTES] = json.dumps(notes)
             for done, (column, name) in enumerate(names.items(), 1):
                 absent = np.repeat(~dataset.holds(column), dataset.lengths)

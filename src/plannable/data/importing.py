@@ -16,7 +16,7 @@ from plannable.data.modalities import is_image
 from plannable.data.readers.opening import open_source
 from plannable.data.readers.source import TEXT, Source
 from plannable.data.store import MANIFEST, Dataset
-from plannable.data.writing import Blocks, DatasetWriter
+from plannable.data.writing import Blocks, DatasetWriter, check_finite
 from plannable.runtime.errors import PlannableError, naming, require
 from plannable.runtime.files import StrPath, new_folder
 from plannable.runtime.progress import Progress, silent
@@ -52,13 +52,8 @@ def import_dataset(
         new_folder(Path(out), MANIFEST, overwrite) as folder,
         open_source(path, columns.episode_column, folder) as source,
     ):
-        selection, count = columns.resolve(source), len(source.lengths)
-        require(count, f"{path} holds no episodes.")
-        chosen = range(count) if episodes is None else episodes
-        require(
-            chosen and chosen[0] >= 0 and chosen[-1] < count,
-            f"--episodes {chosen.start} {chosen.stop} does not fit the {count} episodes of {path}.",
-        )
+        selection = columns.resolve(source)
+        chosen = checked_range(episodes, len(source.lengths), path)
         declared = None if columns.action or columns.relative_to or columns.discrete else source.action_space
         writer, skipped = DatasetWriter(folder, declared, columns.discrete), []
         for done, index in enumerate(chosen, 1):
@@ -74,16 +69,28 @@ def import_dataset(
             "format": source.format,
             "episodes": [chosen.start, chosen.stop],
             **selection.describe(source),
+            **source.notes,
+            "skipped": skipped,
+            "shifted_by": columns.shift_actions,
         }
-        origin |= {**source.notes, "skipped": skipped, "shifted_by": columns.shift_actions}
-        writer.finish(origin)
+        writer.finish(origin)  # so that the check can read it
         writer.finish(origin | {"alignment": asdict(check_alignment(Dataset(folder)))})
     return Dataset(out)
 
 
+def checked_range(episodes: range | None, count: int, path: StrPath) -> range:
+    """By default all."""
+    require(count, f"{path} holds no episodes.")
+    chosen = range(count) if episodes is None else episodes
+    require(
+        chosen and chosen[0] >= 0 and chosen[-1] < count,
+        f"--episodes {chosen.start} {chosen.stop} does not fit the {count} episodes of {path}.",
+    )
+    return chosen
+
+
 def logged_motion(path: StrPath) -> list[Episode]:
     """The states and actions of a dataset or a foreign source, without reading any frame of the latter."""
-    problem = f"{path} logs no state, so an environment cannot be set to its frames."
     if (Path(path) / MANIFEST).exists():
         episodes = list(Dataset(path))
     else:
@@ -92,7 +99,8 @@ def logged_motion(path: StrPath) -> list[Episode]:
             for index in range(len(source.lengths)):
                 _, actions, state = _read(source, selection, index, 0)
                 episodes.append(Episode({} if state is None else {"state": state}, actions, state))
-    require(all(episode.state is not None for episode in episodes), problem)
+    logs_state = all(episode.state is not None for episode in episodes)
+    require(logs_state, f"{path} logs no state, so an environment cannot be set to its frames.")
     return episodes
 
 
@@ -113,10 +121,13 @@ def _read(
         parts = [part for part in map(whole, names) if part is not None]
         counts = sorted({len(part) for part in parts})
         require(len(counts) <= 1, f"the columns {list(names)} have different numbers of rows: {counts}.")
-        for name, part in zip(names, parts, strict=False):
-            if len(names) > 1 and not (fine := np.isfinite(part[:-1]).all(1)).all():
-                raise PlannableError(f"'{name}' is NaN, empty or infinite at step {fine.argmin()}.")
-        return np.concatenate(parts, 1) if parts else None
+        if not parts:
+            return None
+        values = np.concatenate(parts, 1)
+        if len(names) > 1 and not np.isfinite(values[:-1]).all():  # the writer would not know which column it was
+            for name, part in zip(names, parts, strict=False):
+                check_finite(name, part[:-1])
+        return values
 
     actions, state, anchor = map(joined, (selection.action, selection.state, selection.relative_to))
     require(not shift or actions is not None, "it has no actions for --shift-actions to move.")

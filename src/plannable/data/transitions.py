@@ -1,7 +1,7 @@
 """What a robot did and what followed, as latents. These records need no torch, so that a client can make them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,9 +47,6 @@ class Transitions:
     observations: Sequence[Frames] | None = None  # of the whole chunk, with both ends
     surprise: Float[np.ndarray, "n"] | None = None
 
-    def scored(self, surprise: Float[np.ndarray, "n"]) -> "Transitions":
-        return replace(self, surprise=surprise)
-
 
 class Sink(Protocol):
     """Where an agent reports: a ledger, a fleet or a server's client."""
@@ -59,11 +56,8 @@ class Sink(Protocol):
 
 def by_name(observation: Any, modalities: Sequence[str]) -> dict[str, np.ndarray]:
     """A copy, since a camera's driver may write its next frame into the same buffer."""
-    named = (
-        observation
-        if isinstance(observation, Mapping)
-        else {modalities[0] if len(modalities) == 1 else PIXELS: observation}
-    )
+    bare = modalities[0] if len(modalities) == 1 else PIXELS
+    named = observation if isinstance(observation, Mapping) else {bare: observation}
     return {
         name: np.array(values.cpu() if hasattr(values, "cpu") else values)
         for name, values in named.items()

@@ -118,7 +118,8 @@ class DatasetWriter:
             )
             actions = self._checked_actions(_as_stored(ACTIONS, actions, 0))
             self._write(ACTIONS, [actions, actions[-1:]])
-            self._low, self._high = np.minimum(self._low, actions.min(0)), np.maximum(self._high, actions.max(0))
+            self._low = np.minimum(self._low, actions.min(0))
+            self._high = np.maximum(self._high, actions.max(0))
         self._wait()
         samples = {name: self._read(OBSERVED + name, (0, frames // 2, frames - 1)) for name in observations}
         return frames, Episode(samples, actions).key()
@@ -197,6 +198,10 @@ def _as_stored(name: str, given: np.ndarray, first_row: int) -> np.ndarray:
     require(values.dtype.kind in "buif", f"'{name}' holds {values.dtype} values, which are not numbers.")
     with np.errstate(over="ignore"):
         values = np.ascontiguousarray(values.reshape(len(values), -1), np.float32)
-    bad = ~np.isfinite(values).all(1)
-    require(not bad.any(), f"'{name}' is NaN, empty or infinite at step {first_row + bad.argmax()}.")
+    check_finite(name, values, first_row)
     return values
+
+
+def check_finite(name: str, rows: np.ndarray, first_row: int = 0) -> None:
+    if not (fine := np.isfinite(rows)).all():
+        raise PlannableError(f"'{name}' is NaN, empty or infinite at step {first_row + fine.all(1).argmin()}.")

@@ -49,7 +49,8 @@ def goal_episodes(demos: StrPath) -> range:
 
 
 def study(model: WorldModel, scale: float, demos: StrPath | None, progress: Progress) -> Study:
-    episodes, goals = goal_episodes(demos) if demos else None, min(GOALS, math.ceil(GOALS * scale))
+    episodes = goal_episodes(demos) if demos else None
+    goals = min(GOALS, math.ceil(GOALS * scale))
     results = [
         evaluate(model, "pusht", s, goals=goals, data=demos, episodes=episodes, progress=progress) for s in SUITES
     ]

@@ -49,7 +49,8 @@ def run_demo(
     model = train(data, out / "model", config, overwrite=overwrite, device=device, progress=progress)
     study = demo.study(model, scale, demos, progress)
     audit = run_audit(model, data, env=env, seed=seed, progress=progress)
-    summary, found = [*study.summary, f"The audit: {headline(audit)[0]}"], {**study.results, **audit.to_json()}
+    summary = [*study.summary, f"The audit: {headline(audit)[0]}"]
+    found = {**study.results, **audit.to_json()}
     write_json(results, found)
     sections = [*study.sections, training_section(model), *audit_sections(audit)]
     write_report(report, study.title, summary, sections, audit.findings)

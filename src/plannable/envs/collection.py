@@ -1,11 +1,7 @@
 """Log episodes: many at a time from a built-in simulator, and on every core from any other environment."""
 
-import multiprocessing
-import os
-import signal
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from plannable.data.episode import Episode
+from plannable.data.images import MAX_STORED_SIZE
 from plannable.data.store import Dataset
 from plannable.data.writing import write_dataset
 from plannable.envs.foreign import ForeignEnv, Observe, Policy
@@ -21,9 +18,9 @@ from plannable.envs.simulator import Behaviour, Simulator, SimulatorEnv
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
+from plannable.runtime.workers import mapped, worker_count
 
 BATCH = 256
-MAX_IMAGE_SIZE = 224
 MAX_STEPS = 100_000
 FOREIGN_STEPS, FOREIGN_SIZE = 100, 64
 FOREIGN_HISTORY = 2  # a rendered frame rarely shows velocities
@@ -54,14 +51,16 @@ def collect(
     require_positive(episodes=episodes, steps=steps, image_size=image_size)
     require(seed >= 0, f"--seed must not be negative, but is {seed}.")
     require(
-        (image_size or 0) <= MAX_IMAGE_SIZE, f"--image-size is {image_size}, but frames are stored at up to 224 px."
+        (image_size or 0) <= MAX_STORED_SIZE,
+        f"--image-size is {image_size}, but frames are stored at up to {MAX_STORED_SIZE} px.",
     )
     require((steps or 0) <= MAX_STEPS, f"--steps is {steps}, but the limit is {MAX_STEPS:,}. Collect more episodes.")
     origin: dict[str, Any] = {"seed": seed}
     if isinstance(env, Simulator) or (isinstance(env, str) and is_built_in(env)):
         require(not (observe or options), "--observe and --options are for environments that are not built in.")
         simulator = make_simulator(env)
-        steps, size = steps or simulator.episode_steps, image_size or simulator.training_size
+        steps = steps or simulator.episode_steps
+        size = image_size or simulator.training_size
         space, origin["env"] = simulator.action_space, type(simulator).__name__
         if policy is None:
             stream = _scripted(simulator, script, episodes, steps, size, seed)
@@ -71,12 +70,13 @@ def collect(
     else:
         make = partial(ForeignEnv, env, observe, image_size or FOREIGN_SIZE, options or {})
         example = make()
-        space, origin = example.action_space, origin | {"env": example.name, "options": dict(options or {})}
+        space = example.action_space
+        origin = origin | {"env": example.name, "options": dict(options or {})}
         origin["history"] = FOREIGN_HISTORY if example.observe == "pixels" else 1
         origin |= {} if policy else {"effort": example.effort}
         own = cache(make)  # each process makes one, with a renderer of its own
         forks = isinstance(env, str) and policy is None
-        stream = _mapped(lambda s: own().episode(steps or FOREIGN_STEPS, s, policy), _seeds(seed, episodes), forks)
+        stream = mapped(lambda s: own().episode(steps or FOREIGN_STEPS, s, policy), _seeds(seed, episodes), forks)
 
     def reported() -> Iterator[Episode]:
         for done, episode in enumerate(stream, 1):
@@ -91,9 +91,10 @@ def play(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The states and actions of a batch of episodes. Each batch has its own seed, so workers change nothing."""
     rng, count = np.random.default_rng([seed, batch[0]]), batch[1]
-    first, behaviour = (
-        (simulator.sample_states(count, rng), script(count, rng)) if script else simulator.begin(count, rng)
-    )
+    if script:
+        first, behaviour = simulator.sample_states(count, rng), script(count, rng)
+    else:
+        first, behaviour = simulator.begin(count, rng)
     states, actions = [first], []
     for _ in range(steps):
         actions.append(behaviour(states[-1]))
@@ -109,8 +110,8 @@ def _scripted(
         return Episode({simulator.modality: simulator.observe(path, size, rng)}, taken, path)
 
     batches = [(first, min(BATCH, episodes - first)) for first in range(0, episodes, BATCH)]
-    played = _mapped(partial(play, simulator, script, steps, seed), batches, simulator.slow and script is None)
-    with ThreadPoolExecutor(min(_workers(), len(batches), 8)) as drawers:
+    played = mapped(partial(play, simulator, script, steps, seed), batches, simulator.slow and script is None)
+    with ThreadPoolExecutor(min(worker_count(), len(batches), 8)) as drawers:
         for (first, count), (paths, actions) in zip(batches, played, strict=True):
             yield from drawers.map(observed, range(first, first + count), paths, actions)
 
@@ -122,35 +123,3 @@ def _seeds(seed: int, count: int) -> list[int]:
 
 def _renamed(episode: Episode, modality: str) -> Episode:
     return Episode({modality: next(iter(episode.observations.values()))}, episode.actions, episode.state)
-
-
-def _workers() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
-
-
-_job: Callable[[Any], Any]  # in a worker
-
-
-def _start_worker(job: Callable[[Any], Any]) -> None:
-    global _job
-    _job = job
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ["OMP_NUM_THREADS"] = "1"
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)  # its thread pool does not survive a fork
-
-
-def _run_job(item: Any) -> Any:
-    return _job(item)
-
-
-def _mapped(job: Callable[[Any], Any], items: Iterable[Any], forks: bool) -> Iterator[Any]:
-    """Forked workers need no `if __name__ == "__main__"` in the caller, and nothing of the job is pickled."""
-    items = list(items)
-    workers = min(_workers(), len(items)) if forks else 1
-    if workers == 1:
-        yield from map(job, items)
-        return
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,)) as pool:
-        for first in range(0, len(items), 16 * workers):  # which bounds the results that wait in memory
-            yield from pool.map(_run_job, items[first : first + 16 * workers])

@@ -26,7 +26,8 @@ class ForeignEnv:
     def __init__(self, env: str | gym.Env, observe: Observe | None, size: int, options: Mapping[str, Any]) -> None:
         """With no `observe` it is pixels, if there are any."""
         self.env = _made(env, options, observe != "vector") if isinstance(env, str) else env
-        self.name, self._size = self.env.spec.id if self.env.spec else type(self.env.unwrapped).__name__, size
+        self.name = self.env.spec.id if self.env.spec else type(self.env.unwrapped).__name__
+        self._size = size
         space = self.env.observation_space
         self._sees = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
         has_pixels = self._sees or self.env.render_mode == "rgb_array"
@@ -48,13 +49,14 @@ class ForeignEnv:
     def step(self, action: np.ndarray) -> bool:
         """Take an action as it is stored, and say whether the episode has ended."""
         space: Any = self.env.action_space
-        native = (
-            int(action[0] + space.start)
-            if self.action_space.choices
-            else action.reshape(space.shape).astype(space.dtype)
-        )
+        is_choice = self.action_space.choices
+        native = int(action[0] + space.start) if is_choice else action.reshape(space.shape).astype(space.dtype)
         self.native, _, terminated, truncated, self._info = self.env.step(native)
         return terminated or truncated
+
+    def follow(self, actions: Float[np.ndarray, "steps action"]) -> bool:
+        """Take them until the episode ends, and say whether it has."""
+        return any(map(self.step, actions))
 
     def observation(self) -> dict[str, np.ndarray]:
         found = {} if self.observe == "pixels" else {SENSORS: self._vector()}
@@ -121,9 +123,8 @@ class ForeignEnv:
             values.size == len(space.low) and np.isfinite(values).all(),
             f"The policy gave {action!r}, but {self.name} takes an action of {self.env.action_space}.",
         )
-        return (
-            values - getattr(self.env.action_space, "start", 0) if space.choices else values.clip(space.low, space.high)
-        )
+        first_choice = getattr(self.env.action_space, "start", 0)
+        return values - first_choice if space.choices else values.clip(space.low, space.high)
 
     def _vector(self) -> Float[np.ndarray, "width"]:
         return np.array(gym.spaces.flatten(self.env.observation_space, self.native), np.float32)
@@ -156,9 +157,8 @@ def _made(name: str, options: Mapping[str, Any], render: bool) -> gym.Env:
 def _action_space(space: gym.Space, name: str) -> ActionSpace:
     if isinstance(space, gym.spaces.Discrete):
         return ActionSpace.discrete(int(space.n))
-    require(
-        isinstance(space, gym.spaces.Box) and space.is_bounded(),
-        f"{name} takes actions of {space}, but plannable needs a bounded Box or a Discrete. Wrap it.",
-    )
-    assert isinstance(space, gym.spaces.Box)
+    if not (isinstance(space, gym.spaces.Box) and space.is_bounded()):
+        raise PlannableError(
+            f"{name} takes actions of {space}, but plannable needs a bounded Box or a Discrete. Wrap it."
+        )
     return ActionSpace(tuple(space.low.ravel().tolist()), tuple(space.high.ravel().tolist()))

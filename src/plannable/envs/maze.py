@@ -56,9 +56,8 @@ class Maze(TwoRoom):
             )
             targets[new], noise[:] = aims[new], 0.8 * noise + 0.6 * rng.normal(size=noise.shape)
             heading = targets - states
-            return np.clip(heading / (np.abs(heading).max(1, keepdims=True) + 1e-6) + 0.6 * noise, -1, 1).astype(
-                np.float32
-            )
+            heading /= np.abs(heading).max(1, keepdims=True) + 1e-6
+            return np.clip(heading + 0.6 * noise, -1, 1).astype(np.float32)
 
         return act
 

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from plannable.data.episode import Episode
-from plannable.data.importing import logged_motion
+from plannable.data.importing import checked_range, logged_motion
 from plannable.envs.registry import is_built_in
 from plannable.evaluation import runner
 from plannable.evaluation.replays import driving, replays_for
@@ -20,7 +20,7 @@ from plannable.planning.agent import Agent
 from plannable.planning.mcts import MCTS
 from plannable.planning.planners import Planning, Strategy, make_strategy
 from plannable.planning.sampling import SamplingPlanner
-from plannable.runtime.errors import require
+from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
 
@@ -77,6 +77,7 @@ def evaluate(
     progress: Progress = silent,
 ) -> Result:
     """Evaluate a model, or an agent as it is. `seed` picks the goals; the cost "oracle" uses no model."""
+    require(episodes is None or data is not None, "--episodes picks from --data, so give that too.")
     if isinstance(model, Agent):
         require(cost is planner is risk is None, "An agent has its own cost, planner and risk.")
     elif not isinstance(model, WorldModel):
@@ -88,16 +89,16 @@ def evaluate(
         outcome = replays.run(driving(agent), f"{suite} with {agent.cost_name}", progress)
         baselines = {"random": replays.run(replays.random_actions), "do_nothing": replays.run(replays.do_nothing)}
         return Result(replays.suite, agent.cost_name, repr(agent.strategy), outcome, baselines)
-    trained_on = (model.model if isinstance(model, Agent) else model).record.get("train_keys", ())
+    world_model = model.model if isinstance(model, Agent) else model
+    trained_on = world_model.record.get("train_keys", ())
     tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, set(trained_on)))
     if cost == ORACLE:
         require(tasks.env == "tworoom", "Only tworoom has an oracle.")
-        assert isinstance(model, WorldModel)
-        search = make_strategy(planner or "cem", model).search
-        require(isinstance(search, SamplingPlanner | MCTS), "The oracle needs cem, icem, mppi or mcts.")
-        assert search is not None
+        search = make_strategy(planner or "cem", world_model).search
+        if not isinstance(search, SamplingPlanner | MCTS):
+            raise PlannableError("The oracle needs cem, icem, mppi or mcts.")
         strategy = Strategy(search)
-        controller = runner.tworoom_oracle(search, model.action_block)
+        controller = runner.tworoom_oracle(search, world_model.action_block)
     else:
         agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
         cost, strategy, controller = agent.cost_name, agent.strategy, runner.observing(agent)
@@ -108,7 +109,7 @@ def evaluate(
 
 def _unseen(data: StrPath, episodes: range | None, trained_on: set[str]) -> list[Episode]:
     logged = logged_motion(data)
-    chosen = [logged[i] for i in episodes or range(len(logged)) if 0 <= i < len(logged)]
+    chosen = [logged[i] for i in checked_range(episodes, len(logged), data)]
     unseen = [episode for episode in chosen if episode.key() not in trained_on]
     require(unseen, f"{data} has no episodes in that range that the model was not trained on.")
     return unseen

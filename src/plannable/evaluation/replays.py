@@ -113,7 +113,7 @@ def _replay(env: ForeignEnv, seed: int, steps: int) -> tuple[Observation, Observ
     """The first and the last observation, unless the episode ends."""
     env.reset(seed)
     start = env.observation()
-    ended = any(map(env.step, env.random_actions(steps, np.random.default_rng(seed))))
+    ended = env.follow(env.random_actions(steps, np.random.default_rng(seed)))
     return None if ended else (start, env.observation())
 
 

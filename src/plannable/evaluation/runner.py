@@ -34,7 +34,9 @@ def run(suite: Suite, controller: Controller, task: str = "evaluate", progress: 
     simulator, rng = make_simulator(suite.env), np.random.default_rng(suite.seed)
     act = controller(simulator, suite.goals, np.random.default_rng([suite.seed, 1]))
     states, paths = suite.starts, [suite.starts]
-    success, steps, budget = np.zeros(len(suite), bool), np.zeros(len(suite), int), suite.budgets.max()
+    success = np.zeros(len(suite), bool)
+    steps = np.zeros(len(suite), int)
+    budget = suite.budgets.max()
     while not (over := success | (steps == suite.budgets)).all():
         progress(task, steps.max() / budget, f"{success.sum()} reached")
         states = simulator.step(states, act(states, ~over), rng)  # finished runs go on unrecorded

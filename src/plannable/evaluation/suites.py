@@ -92,13 +92,15 @@ def make_suite(
 ) -> Suite:
     """`goN` takes its goals N steps after their starts in `logged` episodes, or else in fresh scripted ones."""
     env, offset = short_name(env), goal_offset(name)
-    known, count = SUITES.get(env, {}), checked_count((200 if offset else 100) if goals is None else goals, seed)
+    known = SUITES.get(env, {})
+    count = checked_count((200 if offset else 100) if goals is None else goals, seed)
     require(
         name in known or offset,
         f"{env} has no suite '{name}'. Choose from {', '.join([*known, 'go25', 'go50', 'go75'])}.",
     )
     require(offset or logged is None, f"The suite '{name}' makes its own goals, so it takes no --data.")
-    simulator, rng = make_simulator(env), np.random.default_rng([seed, *name.encode()])
+    simulator = make_simulator(env)
+    rng = np.random.default_rng([seed, *name.encode()])
     if offset:
         if logged is None:
             paths = list(play(simulator, None, offset + 25, int(rng.integers(2**31, 2**32)), (0, count))[0])
@@ -128,6 +130,7 @@ def _logged_pairs(
 def _draw(simulator: Simulator, accept: Accept, count: int, rng: np.random.Generator) -> np.ndarray:
     found: list[np.ndarray] = []
     while not found or sum(map(len, found)) < count:
-        starts, goals = simulator.sample_states(1024, rng), simulator.sample_states(1024, rng)
+        starts = simulator.sample_states(1024, rng)
+        goals = simulator.sample_states(1024, rng)
         found.append(np.stack([starts, goals], 1)[accept(starts, goals) & ~simulator.reached(starts, goals)])
     return np.concatenate(found)[:count]

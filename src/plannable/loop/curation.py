@@ -33,7 +33,8 @@ def curate(base: WorldModel, current: WorldModel, atlas: Atlas, log: Log, truste
     )
     believed = ~np.isin(log.contributors, suspects)
     log, scores, original = log[believed], scores[believed], original[believed]
-    changed, places = _in_persistent(atlas, log, scores, trusted), atlas.locate(log.before)
+    changed = _in_persistent(atlas, log, scores, trusted)
+    places = atlas.locate(log.before)
     kept = changed | (scores < ANOMALOUS)  # a lone anomaly is an accident, not the world
     for region in np.unique(places[changed]):
         rows = np.flatnonzero(places == region)

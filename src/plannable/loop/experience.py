@@ -73,6 +73,4 @@ class Experience:
 
     def table(self, model: WorldModel) -> LatentTable:
         corpus = Corpus.of_actions(self.actions.cpu().numpy(), self.lengths, self.is_active, model.codec.space)
-        table = LatentTable(model, corpus, self.latents[None])
-        table.is_exact, table.numbers = self.is_exact, self.numbers
-        return table
+        return LatentTable(model, corpus, self.latents[None], self.is_exact, self.numbers)

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
 from plannable.runtime.progress import Progress, silent
-from plannable.training.calibration import affordable, calibrate_surprise
+from plannable.training.calibration import calibrate_surprise
+from plannable.training.table import affordable
 
 RANKED, TRAINED_ON = 10_000, 200_000  # the latest transitions
 LARGEST = 1e4  # of a latent's values, which are near 1
@@ -58,12 +59,12 @@ class Fleet:
             base.fitted["surprise"] = calibrate_surprise(base, Experience.remembered(base).table(base).acted)
         with ExitStack() as stack:
             stack.enter_context(exclusive(self.folder / "versions"))
-            self.ledger = Ledger(self.folder / "ledger.sqlite")
-            stack.callback(self.ledger.close)
+            self.ledger = stack.enter_context(Ledger(self.folder / "ledger.sqlite"))
             self.ledger.expect(
                 self.profile.encoder, [[base.config.latent], [base.action_block, len(base.codec.space.low)]]
             )
-            self.versions, self.atlas = Versions(base, self.ledger, self.folder, options), Atlas(base)
+            self.versions = Versions(base, self.ledger, self.folder, options)
+            self.atlas = Atlas(base)
             self.close = stack.pop_all().close
         self._planning, self._changing = threading.Lock(), threading.RLock()
 
@@ -111,21 +112,20 @@ class Fleet:
         """From `state`, or from where the `committed` chunk will lead. `previous` is the last plan, to start from."""
         version, batch = self.versions.current, state.latents.shape[:-2]
         model, agent, count = version.model, version.agent, int(np.prod(batch))
-        start = as_state(
-            model, Trail(*(x.reshape(count, *x.shape[len(batch) :]) for x in (state.latents, state.actions)))
-        )
+        latents, between = (x.reshape(count, *x.shape[len(batch) :]) for x in (state.latents, state.actions))
+        start = as_state(model, Trail(latents, between))
         target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, -1)
-        lost = model.is_unfamiliar(target).cpu().numpy() & np.ravel(goal_is_whole)
+        lost = agent.doubts(target) & np.ravel(goal_is_whole)
         if committed is not None:
             chunk = model.chunks(committed).view(count, 1, -1)
-            lost |= model.is_unfamiliar(start.latent).cpu().numpy()
+            lost |= agent.doubts(start.latent)
             start = start.after(chunk[:, 0], model.predict(start, chunk)[:, 0], self.profile.history)
         guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
         guess = guess if guess is not None and guess.shape[1] == agent.strategy.horizon else None
         with self._planning:
             plans, statuses = agent.plan(start, target, guess, observed=committed is None)
         actions = model.codec.to_raw(plans).cpu().numpy()
-        statuses = np.where(lost & agent.cautious & (statuses == "ok"), "uncertain", statuses).reshape(batch)
+        statuses = np.where(lost & (statuses == "ok"), "uncertain", statuses).reshape(batch)
         return Decision(
             actions.reshape(*batch, *actions.shape[1:]), statuses if batch else str(statuses), version.number
         )
@@ -151,7 +151,7 @@ class Fleet:
                 f"Each transition's observations need {model.action_block + 1} frames.",
             )
         surprise = model.surprise_of(as_state(model, trails)).cpu().numpy()
-        return Receipt(self.ledger.submit(transitions.scored(surprise), contributor), surprise)
+        return Receipt(self.ledger.submit(replace(transitions, surprise=surprise), contributor), surprise)
 
     def priorities(self, count: int = 10) -> list[Region]:
         """The regions where the version in use diverges most from recent reports."""

@@ -1,6 +1,5 @@
-"""The model as a Gymnasium vector environment, and an action prior that practises in it."""
+"""The model as a Gymnasium vector environment."""
 
-import copy
 from typing import Any
 
 import gymnasium as gym
@@ -11,19 +10,10 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.prior import ActionPrior
 from plannable.model.rollouts import CONSTRAINT, GOAL, STOPS, UNCERTAIN, Predicate
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
-from plannable.planning.planners import PATIENCE, Planning, Strategy
-from plannable.planning.sampling import CEM
 from plannable.runtime.errors import require, require_positive
-from plannable.runtime.progress import Progress, silent
-from plannable.training.loop import Budget, Losses, Objective, Trainer
-
-ENVIRONMENTS, BATCH = 512, 512
-TEACHER = Strategy(CEM(32, 2, 6, horizon=6, spread=0.3), proposals=32)  # it keeps near the data, where the model holds
 
 
 class ImaginedEnv(VectorEnv):
@@ -37,11 +27,9 @@ class ImaginedEnv(VectorEnv):
         require_positive(num_envs=num_envs)
         self.model, self.num_envs, self._constraint = model, num_envs, constraint
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        space, block, latent = (
-            model.codec.space,
-            model.action_block,
-            gym.spaces.Box(-np.inf, np.inf, (model.config.latent,)),
-        )
+        space = model.codec.space
+        block = model.action_block
+        latent = gym.spaces.Box(-np.inf, np.inf, (model.config.latent,))
         low, high = (np.tile(np.float32(bound), (block, 1)) for bound in (space.low, space.high))  # type: ignore[arg-type]
         self.single_action_space = (
             gym.spaces.MultiDiscrete([space.choices] * block) if space.choices else gym.spaces.Box(low, high)
@@ -53,10 +41,9 @@ class ImaginedEnv(VectorEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """The options "state" and "goal", each a State of this many environments, set the first episodes."""
         super().reset(seed=seed)
-        self.state, self.goal = (
-            (options or {}).get("state") or self._remembered(),
-            ((options or {}).get("goal") or self._remembered()).latent,
-        )
+        options = options or {}
+        self.state = options.get("state") or self._remembered()
+        self.goal = (options.get("goal") or self._remembered()).latent
         require(self.state.batch == self.goal.shape[:-1] == (self.num_envs,), f"Give {self.num_envs} states and goals.")
         require(
             self.state.latents.shape[1] == self.model.config.predictor.history, "Give each state its whole history."
@@ -75,10 +62,12 @@ class ImaginedEnv(VectorEnv):
         restarts, fresh = self._ended, self._remembered()
         self.state = _chosen(restarts, fresh, _chosen(events == UNCERTAIN, self.state, moved))
         self.goal = torch.where(restarts[:, None], self._remembered().latent, self.goal)
-        events, self._ages = events.masked_fill(restarts, 0), (self._ages + 1).masked_fill(restarts, 0)
+        events = events.masked_fill(restarts, 0)
+        self._ages = (self._ages + 1).masked_fill(restarts, 0)
         terminated = (events == GOAL) | (events == CONSTRAINT)
         truncated = ~terminated & ((events == UNCERTAIN) | (self._ages == MAX_CHUNKS))
-        self._ended, rewards = terminated | truncated, (events == GOAL).float() - (events == CONSTRAINT).float()
+        self._ended = terminated | truncated
+        rewards = (events == GOAL).float() - (events == CONSTRAINT).float()
         ended = self._ended.cpu().numpy()
         info = {"stop": np.where(ended, STOPS[events.cpu().numpy()], ""), "_stop": ended}
         return self._observation(), rewards.cpu().numpy(), terminated.cpu().numpy(), truncated.cpu().numpy(), info
@@ -89,7 +78,8 @@ class ImaginedEnv(VectorEnv):
     def _remembered(self) -> State:
         """Random frames, each with the history that it had."""
         memory, block = self.model.part("memory"), self.model.action_block
-        span, starts = block * (self.model.config.predictor.history - 1), memory.starts.cpu().numpy()
+        span = block * (self.model.config.predictor.history - 1)
+        starts = memory.starts.cpu().numpy()
         room = np.maximum(np.diff(starts) - span, 0)
         episodes = self.np_random.choice(len(room), self.num_envs, p=room / room.sum())
         rows = torch.from_numpy(
@@ -102,54 +92,5 @@ class ImaginedEnv(VectorEnv):
 
 
 def _chosen(condition: Tensor, first: State, second: State) -> State:
-    return State(
-        *(
-            a.where(condition[:, None, None], b)
-            for a, b in zip(vars(first).values(), vars(second).values(), strict=True)
-        )
-    )
-
-
-class _Practice(Objective):
-    def __init__(self, prior: ActionPrior, lessons: list[Tensor]) -> None:
-        super().__init__()
-        self.prior, self.lessons = prior, lessons
-
-    def forward(self) -> Losses:
-        rows = torch.randint(len(self.lessons[0]), (BATCH,), device=self.lessons[0].device)
-        latents, goals, steps, chunks = (x[rows] for x in self.lessons)
-        allowed = steps * (1 + (PATIENCE - 1) * torch.rand_like(steps))  # as a proposal may ask
-        return {"likelihood": self.prior.negative_log_likelihood(latents, goals, allowed, chunks).mean()}
-
-
-def practise(
-    model: WorldModel,
-    *,
-    transitions: int = 12_000,
-    steps: int = 2000,
-    planner: Planning = TEACHER,
-    seed: int = 0,
-    progress: Progress = silent,
-) -> WorldModel:
-    """A copy whose action prior has learned what the planner does in imagination. Refused chunks teach nothing."""
-    require_positive(transitions=transitions, steps=steps)
-    env, teacher = (
-        ImaginedEnv(model, min(ENVIRONMENTS, transitions)),
-        Agent(model, planner=planner, cautious=False, seed=seed),
-    )
-    lessons, idle, rounds = [], np.zeros(env.num_envs, bool), -(-transitions // env.num_envs)
-    env.reset(seed=seed)
-    for done in range(rounds):
-        state, goal = env.state, env.goal
-        chunks = teacher.plan(state, goal)[0][:, :1]
-        *_, info = env.step(model.codec.to_raw(chunks))
-        taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
-        lessons.append([x[taught] for x in (state.latent, goal, model.part("reach")(state.latent, goal), chunks[:, 0])])
-        progress("imagine", (done + 1) / rounds, f"{(done + 1) * env.num_envs} transitions")
-    columns = [torch.cat(column) for column in zip(*lessons, strict=True)]
-    require(len(columns[0]), "The model refused every imagined chunk. Run `plannable audit` on it.")
-    practised, prior = model.fork(), copy.deepcopy(model.part("prior")).requires_grad_()
-    with torch.random.fork_rng([]):
-        Trainer(_Practice(prior, columns), 2e-3, 0.01, seed).finish(Budget(steps), "practise", progress)
-    practised.fitted["prior"] = prior.requires_grad_(False)
-    return practised
+    mask = condition[:, None, None]
+    return State(first.latents.where(mask, second.latents), first.actions.where(mask, second.actions))

@@ -28,6 +28,7 @@ VERSION = 1
 APPLICATION = 0x504C414E  # "PLAN"
 LOCAL = "local"
 LONGEST_NAME = 200
+CHARTED, CHART_POINTS = 20_000, 60  # the transitions of a timeline, and its batches
 SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -46,6 +47,8 @@ PRAGMA application_id = {APPLICATION};
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+INSERT = "INSERT OR IGNORE INTO transitions VALUES (NULL,?,?,?,?,?,?,?,?,?,?)"
+STORED = "SELECT before, actions, after FROM transitions WHERE contributor = ? AND episode = ? AND step = ?"
 INCLUDED = "contributor NOT IN (SELECT name FROM contributors WHERE excluded)"
 
 
@@ -57,7 +60,9 @@ class Ledger:
     """It takes the encoder and the shapes of its first transitions, and refuses others. Threads may share it."""
 
     def __init__(self, path: StrPath, contributor: str = LOCAL) -> None:
-        self.path, self.contributor, self._lock = Path(path), contributor, threading.RLock()
+        self.path = Path(path)
+        self.contributor = contributor
+        self._lock = threading.RLock()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._errors():
             self._db = sqlite3.connect(self.path, timeout=30, isolation_level=None, check_same_thread=False)
@@ -69,9 +74,17 @@ class Ledger:
             require(version <= VERSION, f"{self.path} has format version {version}, not {VERSION}. Upgrade plannable.")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;" + ("" if tables else SCHEMA))
 
+    def __enter__(self) -> "Ledger":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
     def submit(self, transitions: Transitions, contributor: str | None = None) -> int:
         """Store all of them or none. Returns how many were new."""
-        who, trails, now = contributor or self.contributor, transitions.trails, time.time()
+        who = contributor or self.contributor
+        trails = transitions.trails
+        now = time.time()
         check_names([who, *transitions.episodes])
         arrays = [np.asarray(x, "<f4") for x in (trails.latents[:, -2], trails.actions[:, -1], trails.latents[:, -1])]
         require(all(np.isfinite(x).all() for x in arrays), "A transition holds NaN or infinity.")
@@ -85,15 +98,9 @@ class Ledger:
             for key, score, frame, *values in zip(keys, surprise, frames, *arrays, strict=True):
                 blobs = tuple(x.tobytes() for x in values)
                 row = (now, who, *key, transitions.encoder, score, *blobs, frame)
-                if self._db.execute(
-                    "INSERT OR IGNORE INTO transitions VALUES (NULL,?,?,?,?,?,?,?,?,?,?)", row
-                ).rowcount:
+                if self._db.execute(INSERT, row).rowcount:
                     new, anomalies = new + 1, anomalies + ((score or 0) > ANOMALOUS)
-                    continue
-                query = (
-                    "SELECT before, actions, after FROM transitions WHERE contributor = ? AND episode = ? AND step = ?"
-                )
-                if self._db.execute(query, (who, *key)).fetchone() != blobs:
+                elif self._db.execute(STORED, (who, *key)).fetchone() != blobs:
                     raise Conflict(f"Step {key[1]} of the episode '{key[0]}' is already stored with other values.")
             self._db.execute("INSERT OR IGNORE INTO contributors (name) VALUES (?)", (who,))
             self._db.execute(
@@ -138,25 +145,25 @@ class Ledger:
         )
         return Log(keys[0], keys[1], keys[2], keys[3], before, actions, after)
 
-    def timeline(self, points: int = 60, count: int = 20_000) -> list[tuple[float, float]]:
+    def timeline(self) -> list[tuple[float, float]]:
         """The time and the mean surprise of equal batches of the latest transitions."""
         last = self._rows("SELECT coalesce(max(id), 0) FROM transitions")[0][0]
         query = (
             f"SELECT max(time), avg(surprise) FROM transitions WHERE id > ? AND surprise NOT NULL AND {INCLUDED} "
             "GROUP BY (id - 1) / ? ORDER BY min(id)"
         )
-        return self._rows(query, last - count, max(1, math.ceil(min(last, count) / points)))
+        return self._rows(query, last - CHARTED, max(1, math.ceil(min(last, CHARTED) / CHART_POINTS)))
 
     def contributors(self) -> list[dict[str, Any]]:
         columns = ("name", "transitions", "anomalies", "last_seen", "excluded")
         rows = self._rows(f"SELECT {', '.join(columns)} FROM contributors ORDER BY name")
         return [dict(zip(columns, (*row[:-1], bool(row[-1])), strict=True)) for row in rows]
 
-    def exclude(self, contributor: str, excluded: bool = True) -> None:
+    def exclude(self, contributor: str) -> None:
         """Their transitions stay stored, but nothing reads them."""
         check_names([contributor])
         with self._writing():
-            changed = self._db.execute("UPDATE contributors SET excluded = ? WHERE name = ?", (excluded, contributor))
+            changed = self._db.execute("UPDATE contributors SET excluded = 1 WHERE name = ?", (contributor,))
             require(changed.rowcount, f"No contributor is named '{contributor}'.")
 
     def note(self, name: str) -> Any:
@@ -165,6 +172,11 @@ class Ledger:
 
     def set_note(self, name: str, value: Any) -> None:
         self._rows("INSERT OR REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
+
+    def describe(self) -> dict[str, Any]:
+        members = {member.pop("name"): member for member in self.contributors()}
+        encoder, _ = self.note("layout") or (None, None)
+        return {"kind": "ledger", "encoder": encoder, "transitions": len(self), "contributors": members}
 
     def to_dataset(self, out: StrPath, *, action_space: ActionSpace | None = None, overwrite: bool = False) -> Dataset:
         """Each unbroken run of transitions that came with their observations becomes an episode."""
@@ -207,6 +219,11 @@ class Ledger:
             raise OSError(f"The ledger {self.path} cannot be used: {error}.") from None
 
 
+def is_ledger(path: StrPath) -> bool:
+    path = Path(path)
+    return path.suffix.lower() in (".sqlite", ".db") and path.is_file() and path.stat().st_size > 0
+
+
 def check_names(names: Sequence[str]) -> None:
     require(
         all(0 < len(name) <= LONGEST_NAME and name.isprintable() for name in names),
@@ -215,7 +232,8 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def _packed(frames: Frames) -> bytes:
-    buffer, arrays = io.BytesIO(), [shrink(x) if is_image(x.shape[1:]) else x for x in frames.values()]
+    buffer = io.BytesIO()
+    arrays = [shrink(x) if is_image(x.shape[1:]) else x for x in frames.values()]
     np.savez_compressed(buffer, np.array(list(frames)), *arrays, allow_pickle=False)
     return buffer.getvalue()
 

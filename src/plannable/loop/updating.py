@@ -18,9 +18,10 @@ from plannable.loop.log import Log
 from plannable.loop.verification import Atlas, squared_errors, surprises
 from plannable.model.world_model import WorldModel
 from plannable.runtime.progress import Progress, silent
+from plannable.training.budget import Budget
 from plannable.training.calibration import calibrate_surprise, transitions
 from plannable.training.fit import refresh_parts
-from plannable.training.loop import Budget, Losses, Objective, Trainer
+from plannable.training.loop import Losses, Objective, Trainer
 from plannable.training.refine import RolloutObjective
 from plannable.training.selection import imagined_success
 from plannable.training.table import LatentTable
@@ -91,7 +92,8 @@ def update(
 def _still_valid(base: WorldModel, atlas: Atlas, superseded: list[int]) -> tuple[Experience, Experience]:
     """The remembered frames outside those regions, to train on and to hold out."""
     old = Experience.remembered(base)
-    valid, held = ~np.isin(atlas.locate(old.latents), superseded), old.owners() % 10 == 0
+    valid = ~np.isin(atlas.locate(old.latents), superseded)
+    held = old.owners() % 10 == 0
     return old.only(valid & ~held, base.action_block + 1), old.only(valid & held, base.action_block + 1)
 
 
@@ -123,13 +125,8 @@ def _prediction_checks(
         for name in sorted(set(held.contributors))
         if (own := held.contributors == name).sum() >= min(FEWEST, len(held) // 10)
     }
-    checks = [
-        Check(
-            "the error on reported transitions, over the present one",
-            float(np.median([*ratios.values()] or [math.inf])),
-            GAIN,
-        )
-    ]
+    typical = float(np.median([*ratios.values()] or [math.inf]))
+    checks = [Check("the error on reported transitions, over the present one", typical, GAIN)]
     checks += [Check(f"that ratio for the contributor '{name}'", ratio, HARM) for name, ratio in ratios.items()]
     if old.is_active.any():
         table = old.table(candidate).acted

@@ -1,6 +1,6 @@
 """Score logged transitions, and find the regions of the latent space where divergence persists."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,31 +39,26 @@ def as_state(model: WorldModel, trail: Trail) -> State:
     return State(latents, model.codec.to_chunks(actions.flatten(-3, -2)))
 
 
-def trails_of(log: Log, history: int) -> list[tuple[Int[np.ndarray, "n"], Trail]]:
-    """The transitions in groups, each with as much history as the log holds for it."""
-    depths, groups = np.minimum(log.predecessors() + 1, history), []
-    for depth in np.unique(depths):
-        for rows in np.array_split(found := np.flatnonzero(depths == depth), len(found) // 4096 + 1):
-            window = rows[:, None] + np.arange(1 - depth, 1)
-            groups.append(
-                (rows, Trail(np.concatenate([log.before[window], log.after[rows, None]], 1), log.actions[window]))
-            )
-    return groups
-
-
 def surprises(model: WorldModel, log: Log) -> Float[np.ndarray, "n"]:
-    scores = np.zeros(len(log), np.float32)
-    for rows, trail in trails_of(log, model.config.predictor.history):
-        scores[rows] = model.surprise_of(as_state(model, trail)).cpu().numpy()
-    return scores
+    return _scored(model, log, model.surprise_of)
+
+
+def squared_errors(model: WorldModel, log: Log) -> Float[np.ndarray, "n"]:
+    return _scored(model, log, model.last_error)
 
 
 @torch.no_grad()
-def squared_errors(model: WorldModel, log: Log) -> Float[np.ndarray, "n"]:
-    errors = np.zeros(len(log), np.float32)
-    for rows, trail in trails_of(log, model.config.predictor.history):
-        errors[rows] = model.last_error(as_state(model, trail)).cpu().numpy()
-    return errors
+def _scored(model: WorldModel, log: Log, score: Callable[[State], Tensor]) -> Float[np.ndarray, "n"]:
+    """Each transition gets as much history as the log holds for it."""
+    scores = np.zeros(len(log), np.float32)
+    depths = np.minimum(log.predecessors() + 1, model.config.predictor.history)
+    for depth in np.unique(depths):
+        found = np.flatnonzero(depths == depth)
+        for rows in np.array_split(found, len(found) // 4096 + 1):
+            window = rows[:, None] + np.arange(1 - depth, 1)
+            trail = Trail(np.concatenate([log.before[window], log.after[rows, None]], 1), log.actions[window])
+            scores[rows] = score(as_state(model, trail)).cpu().numpy()
+    return scores
 
 
 class Atlas:
@@ -88,20 +83,12 @@ class Atlas:
             here = here[np.argsort(log.ids[here])]
             accounts = {name: here[log.contributors[here] == name][-RECENT:] for name in set(log.contributors[here])}
             rows = np.concatenate(list(accounts.values()))
-            share, odd = rate(diverges[rows]), log.before[rows[diverges[rows]] if diverges[rows].any() else rows]
+            share = rate(diverges[rows])
+            odd = log.before[rows[diverges[rows]] if diverges[rows].any() else rows]
             typical = odd[np.square(odd - odd.mean(0)).sum(1).argmin()]
             persistent = _is_corroborated({name: diverges[own] for name, own in accounts.items()}, trusted)
-            regions.append(
-                Region(
-                    region,
-                    share.low,
-                    share.value,
-                    float(surprise[rows].mean()),
-                    len(rows),
-                    persistent,
-                    typical.tolist(),
-                )
-            )
+            mean = float(surprise[rows].mean())
+            regions.append(Region(region, share.low, share.value, mean, len(rows), persistent, typical.tolist()))
         return sorted(regions, key=lambda region: (not region.persistent, -region.priority))
 
 

@@ -38,7 +38,8 @@ class ActionCodec(nn.Module):
         if not space.choices:
             low, high = (tuple(np.where(moves, bound, actions[0]).tolist()) for bound in (space.low, space.high))
             space = ActionSpace(low, high)
-        mean, std = np.where(moves, actions.mean(0), actions[0]), np.where(moves, actions.std(0), 1)
+        mean = np.where(moves, actions.mean(0), actions[0])
+        std = np.where(moves, actions.std(0), 1)
         return cls(space, mean.tolist(), std.tolist(), block)
 
     @classmethod

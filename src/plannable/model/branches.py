@@ -54,9 +54,8 @@ class Standardise(nn.Module):
         variance, mean = torch.var_mean(sample.float(), 0, correction=0)
         deviation = (variance if self.scale.ndim else variance.mean()).sqrt()
         self.mean.copy_(mean)
-        self.scale.copy_(
-            torch.where(deviation > 1e-6 * mean.abs() if self.scale.ndim else deviation > 0, 1 / deviation, 1)
-        )
+        varies = deviation > (1e-6 * mean.abs() if self.scale.ndim else 0)
+        self.scale.copy_(torch.where(varies, 1 / deviation, 1))
 
     def forward(self, x: Float[Tensor, "*batch features"]) -> Float[Tensor, "*batch features"]:
         return (x.float() - self.mean).mul_(self.scale)

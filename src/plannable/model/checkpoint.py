@@ -109,10 +109,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads(
-                (file.metadata() or {}).get("notes", "{}")
-            )
+            names, notes = file.keys(), (file.metadata() or {}).get("notes", "{}")
+            return {name: file.get_tensor(name) for name in names}, json.loads(notes)
     except (SafetensorError, FileNotFoundError) as error:
         raise PlannableError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
 
@@ -121,8 +119,8 @@ def _load_fitted(model: WorldModel, path: Path) -> None:
     tensors, notes = read_tensors(path)
     if notes["encoder"] != model.fingerprint():
         raise DistortedHandOff(
-            f"{path} was fitted to another encoder ({notes['encoder']}, not {model.fingerprint()}). "
-            "Run `plannable fit MODEL DATA` again."
+            f"{path} was fitted to another encoder ({notes['encoder']}, not {model.fingerprint()}).",
+            "Run `plannable fit MODEL DATA` again.",
         )
     for name, (kind, spec) in notes["parts"].items():
         model.fitted[name] = PARTS[kind](**spec)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -33,13 +34,9 @@ def wrap(
     require(corpus.is_active.any(), "The data has no actions, and a predictor needs them.")
     audio, text = corpus.of_kind("audio"), corpus.of_kind("text")
     encoder = _Encoder(encode, list(corpus.observations), text)
+    rows = corpus.starts[0] + np.arange(2)
     with torch.no_grad():
-        example = encoder(
-            *(
-                torch.from_numpy(c.take(corpus.starts[0] + torch.arange(2).numpy())).to(device)
-                for c in corpus.observations.values()
-            )
-        )
+        example = encoder(*(torch.from_numpy(column.take(rows)).to(device) for column in corpus.observations.values()))
     modalities = {name: column.row_shape for name, column in corpus.observations.items()}
     config = ModelConfig(
         modalities,
@@ -82,7 +79,9 @@ class _Predictor(nn.Module):
 
     def __init__(self, predict: Predict, config: ModelConfig, codec: ActionCodec) -> None:
         super().__init__()
-        self.config, self._codec, self._call = config.predictor, codec, lambda *given: predict(*given)
+        self.config = config.predictor
+        self._codec = codec
+        self._call = lambda *given: predict(*given)
         self.register_buffer("position", torch.empty(0))
 
     def rollout(self, latents: Tensor, actions: Tensor, perturb: Perturb | None = None) -> Tensor:

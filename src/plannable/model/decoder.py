@@ -30,7 +30,9 @@ class SensorDecoder(nn.Module):
 
     def __init__(self, latent: int, sensors: dict[str, int]) -> None:
         super().__init__()
-        self.spec, self.sensors, total = {"latent": latent, "sensors": sensors}, sensors, sum(sensors.values())
+        self.spec = {"latent": latent, "sensors": sensors}
+        self.sensors = sensors
+        total = sum(sensors.values())
         self.layers, self.standardise = mlp(latent, 128, 128, total), Standardise(total)
         self.register_buffer("error", torch.zeros(total))
         self.register_buffer("widening", torch.ones(MAX_CHUNKS, total))

@@ -32,7 +32,8 @@ def prediction_errors(
     def ratio(guess: Tensor) -> list[float]:
         return ((guess - future).square().mean((0, 2)) / still).tolist()
 
-    by_chunk, shuffled_by_chunk = ratio(predicted), ratio(predictor.rollout(past, shuffled))
+    by_chunk = ratio(predicted)
+    shuffled_by_chunk = ratio(predictor.rollout(past, shuffled))
     errors = {
         "chunks": len(by_chunk),
         "error": by_chunk[-1],
@@ -55,17 +56,22 @@ def straightness(latents: Float[Tensor, "n frames latent"]) -> Float[Tensor, ""]
     return F.cosine_similarity(velocity[:, :-1], velocity[:, 1:], dim=-1, eps=1e-6).mean()
 
 
+def variances(samples: Float[Tensor, "n width"]) -> Float[Tensor, "width"]:
+    """Along the principal directions, the largest first."""
+    covariance = samples.cpu().double().nan_to_num(0, 0, 0).T.cov().reshape(samples.shape[1], -1)
+    return torch.linalg.eigvalsh(covariance).flip(0).clamp_min(0)
+
+
 def effective_rank(latents: Float[Tensor, "n latent"]) -> float:
     """The exponential of the entropy of the covariance's spectrum."""
-    spectrum = torch.linalg.eigvalsh(
-        latents.cpu().double().nan_to_num(0, 0, 0).T.cov().reshape(latents.shape[1], -1)
-    ).clamp_min(1e-30)
+    spectrum = variances(latents).clamp_min(1e-30)
     return torch.special.entr(spectrum / spectrum.sum()).sum().exp().item()
 
 
 def r_squared(guess: Float[Tensor, "n state"], truth: Float[Tensor, "n state"]) -> list[float | None]:
     """Per dimension, and `None` for one that never varies."""
-    error, spread = (guess - truth).square().mean(0).tolist(), truth.var(0, correction=0).tolist()
+    error = (guess - truth).square().mean(0).tolist()
+    spread = truth.var(0, correction=0).tolist()
     return [1 - e / s if s > 1e-12 else None for e, s in zip(error, spread, strict=True)]
 
 

@@ -60,9 +60,7 @@ def _checked_modality(name: str, given: Any, config: ModelConfig) -> Tensor:
         fits = values.dtype == torch.uint8 and values.ndim >= 3 and values.shape[-1] == 3
     else:
         wanted = f"at least {MIN_AUDIO_SAMPLES} finite samples" if kind == "audio" else f"{shape[0]} finite numbers"
-        sized = (
-            values.ndim > 0 and values.shape[-1] >= MIN_AUDIO_SAMPLES if kind == "audio" else values.shape[-1:] == shape
-        )
+        sized = values.shape[-1:] >= (MIN_AUDIO_SAMPLES,) if kind == "audio" else values.shape[-1:] == shape
         fits = sized and bool(values.float().isfinite().all())
     require(fits and values.numel(), f"'{name}' must be {wanted}, but is {values.dtype} {tuple(values.shape)}.")
     return values

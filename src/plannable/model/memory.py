@@ -66,9 +66,8 @@ class Memory(nn.Module):
         centres = k_means(latents, min(MAX_CELLS, len(latents), 2 * math.isqrt(len(latents))))
         used, cells, sizes = assign(latents, centres).unique(return_inverse=True, return_counts=True)
         rows = cells.argsort(stable=True)
-        memory = cls(len(rows), latents.shape[1], len(used), len(lengths), actions.shape[1], tried.shape[1]).to(
-            latents.device
-        )
+        memory = cls(len(rows), latents.shape[1], len(used), len(lengths), actions.shape[1], tried.shape[1])
+        memory.to(latents.device)
         memory.latents = roomy_empty(latents.shape, latents.device, torch.float16)
         for slots, some in zip(memory.latents.split(16_384), rows.split(16_384), strict=True):
             slots.copy_(latents[some])
@@ -144,10 +143,10 @@ def assign(points: Tensor, centres: Tensor) -> Int[Tensor, "n"]:
     return cells
 
 
-def k_means(points: Tensor, count: int, iterations: int = 6) -> Float[Tensor, "count latent"]:
+def k_means(points: Tensor, count: int) -> Float[Tensor, "count latent"]:
     sample = points[torch.randperm(len(points))[: 40 * count].to(points.device)]
     centres = sample[:count]
-    for _ in range(iterations):
+    for _ in range(6):
         cells = assign(sample, centres)
         sizes = torch.bincount(cells, minlength=count)[:, None]
         centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, cells, sample) / sizes, centres)

@@ -21,7 +21,8 @@ class NoiseHead(nn.Module):
         super().__init__()
         self.spec = {"latent": latent, "chunk": chunk}
         self.body = mlp(latent + chunk, HIDDEN, HIDDEN).append(nn.SiLU())
-        self.spread, self.change = nn.Linear(HIDDEN, (1 + RANK) * latent), nn.Linear(HIDDEN, latent)
+        self.spread = nn.Linear(HIDDEN, (1 + RANK) * latent)
+        self.change = nn.Linear(HIDDEN, latent)
         self.register_buffer("unit", torch.ones(()))
 
     def forward(
@@ -50,7 +51,8 @@ class NoiseHead(nn.Module):
     ) -> Float[Tensor, "*batch"]:
         """Up to a constant. It whitens one factor at a time, so it needs no matrix inverse."""
         own, factors = self.covariance(features)
-        rest, log_scale = torch.cat([factors, residuals[..., None, :]], -2) / own[..., None, :], own.log().sum(-1)
+        rest = torch.cat([factors, residuals[..., None, :]], -2) / own[..., None, :]
+        log_scale = own.log().sum(-1)
         for _ in range(RANK):
             factor, rest = rest[..., :1, :], rest[..., 1:, :]
             gain = 1 + factor.square().sum(-1, keepdim=True)

@@ -29,11 +29,9 @@ class ActionPrior(nn.Module):
         steps: Float[Tensor, "*batch"],
     ) -> tuple[Float[Tensor, "*batch modes"], Float[Tensor, "*batch modes chunk"], Float[Tensor, "*batch modes chunk"]]:
         """Each mode's log weight, mean and deviation, for a goal that is `steps` away."""
-        latents, goals, steps = (
-            latents.expand(*steps.shape, -1),
-            goals.expand(*steps.shape, -1),
-            steps.clamp(1, LONGEST_GAP),
-        )
+        latents = latents.expand(*steps.shape, -1)
+        goals = goals.expand(*steps.shape, -1)
+        steps = steps.clamp(1, LONGEST_GAP)
         time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
         outputs = self.hidden(torch.cat([latents, goals, goals - latents, time], -1)).float().unflatten(-1, (MODES, -1))
         means, spreads = outputs[..., 1:].chunk(2, -1)

@@ -47,9 +47,8 @@ class Routes(nn.Module):
         source, target = pairs // count, pairs % count
         weights = np.zeros((count, count))
         weights[source.cpu(), target.cpu()] = reach(landmarks[source], landmarks[target]).clamp_min(1).cpu()
-        steps, following = (
-            x.T for x in dijkstra(weights.T, return_predecessors=True)
-        )  # following[i, j]: after i, towards j
+        # On the reversed graph, a predecessor is what follows: following[i, j] comes after i on the way to j.
+        steps, following = (x.T for x in dijkstra(weights.T, return_predecessors=True))
         here, goal = np.indices(steps.shape)
         subgoals, far = here, np.isfinite(steps) & (steps > 1.5 * LEG * block)
         while (short := far & (steps[here, subgoals] < LEG * block)).any():

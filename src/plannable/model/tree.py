@@ -48,14 +48,16 @@ def grow(
     root: State, expand: Expand, depth: int, goal: Predicate | None, constraint: Predicate | None, ceiling: float
 ) -> Tree:
     frontier, device = State(root.latents[None], root.actions[None]), root.latents.device
-    parents, inherited = torch.tensor([-1], device=device), torch.zeros(1, device=device)
+    parents = torch.tensor([-1], device=device)
+    inherited = torch.zeros(1, device=device)
     levels: list[tuple[Tensor, ...]] = []
     stops, total, depth = [], 0, min(depth, MAX_CHUNKS)
     for level in range(1, depth + 1):
         actions, trace, after = expand(frontier, level)
         events, k = trace.events(goal, constraint).flatten(), actions.shape[1]
         require(total + len(events) <= MAX_NODES, f"The tree would pass {MAX_NODES:,} nodes. Lower k or the depth.")
-        doubt, refused = torch.maximum(trace.doubt[..., 0], inherited[:, None]).flatten(), events == UNCERTAIN
+        doubt = torch.maximum(trace.doubt[..., 0], inherited[:, None]).flatten()
+        refused = events == UNCERTAIN
         levels.append(
             (
                 parents.repeat_interleave(k),
@@ -71,6 +73,8 @@ def grow(
         if not growing.any():
             break
         frontier = State(after.latents.flatten(0, 1)[growing], after.actions.flatten(0, 1)[growing])
-        parents, inherited, total = total + growing.nonzero()[:, 0], doubt[growing], total + len(events)
+        parents = total + growing.nonzero()[:, 0]
+        inherited = doubt[growing]
+        total = total + len(events)
     parent, depths, actions, latents, epistemic, aleatoric = map(torch.cat, zip(*levels, strict=True))
     return Tree(parent, depths, actions, latents, epistemic, aleatoric, np.concatenate(stops))

@@ -2,7 +2,7 @@
 
 Norms are folded into the neighbouring weights, weights are cast to bfloat16 where the hardware has
 it and packed for the CPU's kernels, and activations join their matrix product. For a large
-predictor, what lies between the products is compiled. The copy has no gradients.
+predictor, what lies between the products can be compiled. The copy has no gradients.
 """
 
 import copy
@@ -54,7 +54,7 @@ class FastLinear(nn.Module):
         return self.activation(x) if self.activation else x
 
 
-def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = None) -> WorldModel:
+def tuned(model: WorldModel, dtype: torch.dtype | None = None) -> WorldModel:
     keep_freed_memory()
     dtype = dtype or fast_dtype(model.device)
     # Heads are copied, to be sped up too. Everything else that `fit` made is shared.
@@ -70,8 +70,6 @@ def tuned(model: WorldModel, compile: bool = True, dtype: torch.dtype | None = N
     # Small encoders take next to no time, and float32 keeps their latents equal to those that `fit` saw.
     if not all(isinstance(branch, ConvBranch | SensorBranch) for branch in fast.encoder.branches):
         _speed_up(fast.encoder, dtype)
-    if compile:
-        compile_between_products(fast)
     return fast
 
 

@@ -15,9 +15,11 @@ class ViTBlock(nn.Module):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         width, self.heads = config.width, config.heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, config.eps), nn.LayerNorm(width, config.eps)
+        self.attention_norm = nn.LayerNorm(width, config.eps)
+        self.mlp_norm = nn.LayerNorm(width, config.eps)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.expand, self.contract = nn.Linear(width, config.hidden), nn.Linear(config.hidden, width)
+        self.expand = nn.Linear(width, config.hidden)
+        self.contract = nn.Linear(config.hidden, width)
 
     def forward(self, x: Float[Tensor, "n tokens width"], class_only: bool) -> Float[Tensor, "n kept width"]:
         parts = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)

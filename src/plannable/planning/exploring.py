@@ -9,9 +9,9 @@ from torch import Tensor
 
 from plannable.envs.simulator import Behaviour, Simulator
 from plannable.model.state import State, join_time
-from plannable.model.tuned import tuned
+from plannable.model.tuned import compile_between_products, tuned
 from plannable.model.world_model import WorldModel
-from plannable.planning.policy import ChunkedPolicy, Plans
+from plannable.planning.policy import ChunkedPolicy, Plans, problem_of
 from plannable.planning.problem import Candidates, Costs, Latents
 from plannable.planning.sampling import CEM, SamplingPlanner
 
@@ -24,6 +24,7 @@ class Explorer(ChunkedPolicy):
 
     def __init__(self, model: WorldModel, planner: SamplingPlanner | None = None, *, seed: int = 0) -> None:
         super().__init__(model, tuned(model), seed)
+        compile_between_products(self._engine)
         self.planner = planner or CEM(samples=48, iterations=2, elites=6, horizon=5, spread=1.5, hold=0.95)
         self.reset()
 
@@ -36,7 +37,9 @@ class Explorer(ChunkedPolicy):
         self._tried = tuple(x[torch.from_numpy(keep)] for x in self._tried)
 
     def _decide(self, state: State) -> Plans:
-        problem = self._problem(state, state.latent, lambda latents, goal: torch.zeros_like(latents[:, :, 0, 0]))
+        problem = problem_of(
+            self._engine, state, state.latent, lambda latents, goal: torch.zeros_like(latents[:, :, 0, 0])
+        )
         problem = replace(problem, start=(*problem.start, *self._tried), penalty=self._familiarity)
         guess = None if self._plans is None else torch.cat([self._plans[:, 1:], self._plans[:, -1:]], 1)
         plans = self.planner.plan(problem, self._generator, guess).actions

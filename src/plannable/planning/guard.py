@@ -74,8 +74,9 @@ def check_networks(engine: WorldModel) -> None:
         if not moved.max() <= NETWORK:
             raise DistortedHandOff(
                 f"The {name} is not the one that this model was fitted with: it moves {(~(moved <= NETWORK)).sum()} "
-                f"of {len(moved)} anchors, by up to {moved.max():.0%} of a latent's length. Load the model again, "
-                "or if the change is meant, save it and run `plannable fit MODEL DATA`."
+                f"of {len(moved)} anchors, by up to {moved.max():.0%} of a latent's length.",
+                "Load the model again, or if the change is meant, save it and run `plannable fit MODEL DATA`.",
+                "changed predictor" if name == "predictor" else "twisted hand-off",
             )
 
 
@@ -85,7 +86,9 @@ def checked_chart(model: WorldModel, chart: Chart) -> Chart:
     points = probe_points(model.part("memory"))
     moved = chart(points.clone())
     if moved.shape != points.shape or not moved.isfinite().all():
-        raise DistortedHandOff(f"A chart must map latents (..., {points.shape[1]}) to finite ones of the same shape.")
+        raise DistortedHandOff(
+            f"A chart must map latents (..., {points.shape[1]}) to finite ones of the same shape.", "Mend or remove it."
+        )
     undo = Similarity.between(moved, points)
     left = _movement(undo(moved), points)
     tolerance = ROUNDED if torch.equal(moved.float(), moved.bfloat16().float()) or moved.itemsize < 4 else EXACT
@@ -94,7 +97,8 @@ def checked_chart(model: WorldModel, chart: Chart) -> Chart:
     raise DistortedHandOff(
         f"The hand-off to the planner is distorted: {_cause(points, moved.float(), left, tolerance)}. Distances "
         f"between anchors change, and {(left > tolerance).float().mean():.1%} of them move, by up to {left.max():.1%} "
-        "of a latent's length. Remove the chart, or let `plannable.repair` realign it or refit the cost."
+        "of a latent's length.",
+        "Remove the chart, or let `plannable.repair` realign it or refit the cost.",
     )
 
 

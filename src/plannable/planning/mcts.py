@@ -26,14 +26,15 @@ class MCTS:
 
     def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Tensor | None = None) -> Plan:
         guess = problem.first_guess(self.horizon, guess)
-        count, size, device = len(guess), 1 + self.simulations * self.children, guess.device
+        count = len(guess)
+        size = 1 + self.simulations * self.children
+        device = guess.device
         each = torch.arange(count, device=device)
         plans = guess[:, None].repeat(1, size, 1, 1)  # the best plan through each node
-        values, visits = torch.full((count, size), torch.inf, device=device), torch.ones(count, size, device=device)
-        parents, depths = (
-            torch.full((count, size), -1, device=device),
-            torch.zeros(count, size, dtype=torch.long, device=device),
-        )
+        values = torch.full((count, size), torch.inf, device=device)
+        visits = torch.ones(count, size, device=device)
+        parents = torch.full((count, size), -1, device=device)
+        depths = torch.zeros(count, size, dtype=torch.long, device=device)
         widths = torch.zeros_like(visits)  # how often each node has been expanded
         for first in range(1, size, self.children):
             path = self._descend(values, visits, parents, widths)

@@ -11,7 +11,7 @@ from plannable.model.inputs import Observation, checked_observation
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.planning.costs import Cost
-from plannable.planning.problem import Candidates, Dynamics, Problem
+from plannable.planning.problem import Candidates, Problem
 from plannable.planning.reporting import Reporter
 from plannable.runtime.errors import require
 from plannable.runtime.graphs import graphed
@@ -22,6 +22,7 @@ Plans = Float[Tensor, "problems horizon chunk"]
 class ChunkedPolicy:
     """Give it a batch of observations, and it drives that many environments at once."""
 
+    surprise: Any  # of the last chunk, if it reports: a number, or for a batch an array
     _batch: torch.Size | None
     _state: State | None
     _plans: Plans | None
@@ -30,7 +31,6 @@ class ChunkedPolicy:
     def __init__(self, model: WorldModel, engine: WorldModel, seed: int, reporter: Reporter | None = None) -> None:
         """`engine` does the computing: the model itself, or its tuned copy."""
         self._reporter = reporter
-        self.surprise: Any = None  # of the last chunk, if it reports: a number, or for a batch an array
         self.model, self.codec, self.decisions = model, model.codec, 0
         self._engine, self._seed = engine, seed
         self._generator = torch.Generator(model.device)
@@ -70,17 +70,20 @@ class ChunkedPolicy:
 
     def narrow(self, keep: Bool[np.ndarray, "problems"]) -> None:
         """Carry on with only some of a batch with one axis, such as the episodes that have not ended."""
-        self._batch, self._queue = torch.Size([int(keep.sum())]), [actions[keep] for actions in self._queue]
+        self._batch = torch.Size([int(keep.sum())])
+        self._queue = [actions[keep] for actions in self._queue]
         if self._reporter:
             self._reporter.narrow(keep)
         if self._state is not None and self._plans is not None:
-            self._state, self._plans = self._state[torch.from_numpy(keep)], self._plans[torch.from_numpy(keep)]
+            self._state = self._state[torch.from_numpy(keep)]
+            self._plans = self._plans[torch.from_numpy(keep)]
 
     def _decide(self, state: State) -> Plans:
         raise NotImplementedError
 
     def _restart(self, batch: torch.Size | None) -> None:
         self._batch, self._state, self._plans, self._queue = batch, None, None, []
+        self.surprise = None
         self._generator.manual_seed(self._seed)
         if self._reporter:
             self._reporter.restart()
@@ -90,12 +93,13 @@ class ChunkedPolicy:
         require(latents.isfinite().all(), "The observation is so far out of range that its latent is NaN or infinite.")
         return latents
 
-    def _predict(self, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
-        return self._engine.predict(State(*start[:2]), candidates)
 
-    def _problem(self, state: State, goal: Tensor, cost: Cost, dynamics: Dynamics | None = None) -> Problem:
-        """Candidates per rollout are enough to fill a GPU, or few enough to stay in a CPU's cache."""
-        rows = 16_384 if goal.is_cuda else 320 if self.model.config.predictor.hidden > 512 else 1024
-        low, high = self.codec.bounds()
-        start, discrete = (state.latents, state.actions), bool(self.codec.space.choices)
-        return Problem(start, goal, dynamics or self._predict, cost, low, high, self.codec.block, discrete, rows)
+def problem_of(model: WorldModel, state: State, goal: Float[Tensor, "problems latent"], cost: Cost) -> Problem:
+    """Candidates per rollout are enough to fill a GPU, or few enough to stay in a CPU's cache."""
+
+    def dynamics(start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
+        return model.predict(State(*start[:2]), candidates)
+
+    rows = 16_384 if goal.is_cuda else 320 if model.config.predictor.hidden > 512 else 1024
+    start, codec = (state.latents, state.actions), model.codec
+    return Problem(start, goal, dynamics, cost, *codec.bounds(), codec.block, bool(codec.space.choices), rows)

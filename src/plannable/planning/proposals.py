@@ -20,13 +20,17 @@ def propose(
     generator: torch.Generator,
 ) -> Candidates:
     """The first sample takes the likeliest mode at each step. The others draw one, and allow more or less time."""
-    prior, codec, goal, state = model.part("prior"), model.codec, goal[:, None], state.unsqueeze()
+    prior = model.part("prior")
+    codec = model.codec
+    goal = goal[:, None]
+    state = state.unsqueeze()
     samples, horizon = strategy.proposals, strategy.horizon
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
     patience = 1 + (strategy.patience - 1) * torch.where(
         free[:, 0], torch.linspace(0, 1, samples, device=goal.device), 0.5
     )
-    steps, (low, high) = model.part("reach")(state.latent, goal) * patience, codec.bounds()
+    steps = model.part("reach")(state.latent, goal) * patience
+    low, high = codec.bounds()
     chunks = []
     for _ in range(horizon):
         weights, means, spreads = prior(state.latent, goal, steps.clamp_min(codec.block))
@@ -37,5 +41,6 @@ def propose(
         actions = mean + NOISE * spread * free[..., None] * noise
         chunks.append(one_hot_of(actions) if codec.space.choices else actions.clamp(low, high).flatten(-2))
         latent = model.predict(state, chunks[-1][..., None, :])[..., 0, :]
-        state, steps = state.after(chunks[-1], latent, model.config.predictor.history), steps - codec.block
+        state = state.after(chunks[-1], latent, model.config.predictor.history)
+        steps = steps - codec.block
     return torch.stack(chunks, 2)

@@ -14,7 +14,10 @@ from plannable.model.world_model import WorldModel
 
 class Reporter:
     def __init__(self, model: WorldModel, sink: Sink, keep_observations: bool) -> None:
-        self._model, self._sink, self._keeps, self._encoder = model, sink, keep_observations, model.fingerprint()
+        self._model = model
+        self._sink = sink
+        self._keeps = keep_observations
+        self._encoder = model.fingerprint()
         model.part("surprise")
         self.restart()
 
@@ -42,7 +45,8 @@ class Reporter:
         raw = model.codec.to_raw(path.actions).unflatten(1, (-1, model.action_block))
         frames = stacked(self._frames) if self._keeps else {}
         observations = [{name: x[:, i] for name, x in frames.items()} for i in range(count)] if self._keeps else None
-        trails, steps = Trail(path.latents.cpu().numpy(), raw.cpu().numpy()), np.full(count, self._step)
+        trails = Trail(path.latents.cpu().numpy(), raw.cpu().numpy())
+        steps = np.full(count, self._step)
         self._step, self._frames = self._step + 1, self._frames[-1:]
         self._sink.submit(Transitions(self._encoder, self._episodes, steps, trails, observations, surprise))
         return surprise

@@ -65,7 +65,8 @@ def _selection(audit: Audit) -> Section | None:
     ranks = {name: pool.scores(cost).argsort(1).argsort(1) for name, cost in audit.case.costs.items()}
     excess = pool.truth - pool.truth.min(1, keepdims=True)
     for name, rank in ranks.items():
-        axes, ordered = new_plot(3.0, 2.4), np.take_along_axis(excess, rank.argsort(1), 1)
+        axes = new_plot(3.0, 2.4)
+        ordered = np.take_along_axis(excess, rank.argsort(1), 1)
         low, median, high = np.quantile(ordered, [0.1, 0.5, 0.9], 0)
         places = np.arange(1, len(median) + 1)
         axes.fill_between(places, low, high, color=BLUE, alpha=0.2, linewidth=0)
@@ -80,11 +81,10 @@ def _selection(audit: Audit) -> Section | None:
     ]
     return Section(
         "Candidate rankings",
-        f"Every cost scores the same {pool.truth.shape[1]} candidates in each of {len(pool.truth)} problems. "
-        "Under a good "
-        f"cost, the true distance climbs steadily from zero. The best candidates end {figures['best_distance']:.3g} "
-        f"{pool.unit} from their goals, and random ones {figures['mean_distance']:.3g}. Bands hold 80% of the "
-        "problems.",
+        f"Every cost scores the same {pool.truth.shape[1]} candidates in each of {len(pool.truth)} problems. Under "
+        "a good cost, the true distance climbs steadily from zero. The best candidates end "
+        f"{figures['best_distance']:.3g} {pool.unit} from their goals, and random ones "
+        f"{figures['mean_distance']:.3g}. Bands hold 80% of the problems.",
         pictures,
         [["Cost", "Spearman", "Percentile of the best", f"Chosen, {pool.unit}", "Gain"], *rows],
     )

@@ -10,8 +10,9 @@ from plannable.audit.case import Case
 from plannable.model.what_if import Future, WhatIf, what_if
 from plannable.report.page import BLUE, GREEN, GREY, ORANGE, Picture, Section, new_plot, picture
 from plannable.runtime.progress import silent
-from plannable.training.keepsakes import PainterObjective
-from plannable.training.loop import Budget, Trainer
+from plannable.training.budget import Budget
+from plannable.training.loop import Trainer
+from plannable.training.painting import PainterObjective
 
 SHOWN_SENSORS = 6
 
@@ -25,17 +26,16 @@ def what_if_section(case: Case) -> Section | None:
     plans = _plans(case, index)
     text = "One held-out moment, and the futures that the model imagines from it, a chunk apart."
     if "painter" in model.fitted:
-        imagined, buffer = what_if(model, case.start[index], plans).futures, io.BytesIO()
+        imagined = what_if(model, case.start[index], plans).futures
+        buffer = io.BytesIO()
         seen = Future(model.draw(logged[index]), len(logged[index]))
         WhatIf({"what happened, redrawn from its latents": seen, **imagined}).image().save(buffer, "PNG")
         return Section(
             "What if", text, [Picture(buffer.getvalue(), "Steps that the model refuses are crossed out.")], columns=1
         )
-    return (
-        Section("What if", f"{text} A line is dotted where it refuses.", _readings(case, index, plans))
-        if "decoder" in model.fitted
-        else None
-    )
+    if "decoder" in model.fitted:
+        return Section("What if", f"{text} A line is dotted where it refuses.", _readings(case, index, plans))
+    return None
 
 
 def _plans(case: Case, index: int) -> dict[str, Tensor]:

@@ -28,8 +28,8 @@ def gauge_section(finding: Finding) -> Section | None:
         pictures += [_grid(**example), _descent(**example), _margin(**example)]
     text = (
         "A twist turns each shell of latents by its own angle. It keeps N(0, I) exactly, so no training loss can "
-        "see it. "
-        "Displacement is the mean squared move over the mean squared length. Agents refuse such a hand-off by default."
+        "see it. Displacement is the mean squared move over the mean squared length. Agents refuse such a hand-off "
+        "by default."
     )
     return Section("Gauge", text, pictures, columns=2)
 
@@ -64,8 +64,11 @@ def _in_plane(twist: Twist, latents: Float[Tensor, "*batch latent"]) -> Float[np
 
 
 def _grid(twist: Twist, better: Tensor, worse: Tensor, goal: Tensor) -> Picture:
-    axes, centre, reach = new_plot(), twist.planes[0, 0] * twist.centre**0.5, 0.4 * twist.centre**0.5
-    lines, along = torch.linspace(-reach, reach, 11)[:, None, None], torch.linspace(-reach, reach, 1500)[:, None]
+    axes = new_plot()
+    centre = twist.planes[0, 0] * twist.centre**0.5
+    reach = 0.4 * twist.centre**0.5
+    lines = torch.linspace(-reach, reach, 11)[:, None, None]
+    along = torch.linspace(-reach, reach, 1500)[:, None]
     centre = centre * torch.sign(centre @ better + 1e-9)
     for across, lengthwise in (twist.planes[0], twist.planes[0].flip(0)):
         x, y = _in_plane(twist, twist(centre + lines * across + along * lengthwise))

@@ -23,13 +23,8 @@ def space_section(audit: Audit) -> Section:
     logged = case.held.latents[case.windows[:, case.known - 1 :]]
     index = int((logged[:, -1] - logged[:, 0]).norm(dim=1).argsort()[len(logged) * 3 // 4])
     predicted = torch.cat([logged[index, :1], case.model.predict(case.start[index], case.chunks[index])])
-    cloud.plot(
-        *_flattened(case, case.held.latents[case.held.windows(1, POINTS)[:, 0]]).T,
-        ".",
-        color=GREY,
-        markersize=2,
-        alpha=0.4,
-    )
+    sample = case.held.latents[case.held.windows(1, POINTS)[:, 0]]
+    cloud.plot(*_flattened(case, sample).T, ".", color=GREY, markersize=2, alpha=0.4)
     cloud.plot(*_flattened(case, logged[index]).T, "o-", color=BLUE, markersize=4, label="what happened")
     cloud.plot(*_flattened(case, predicted).T, "o--", color=ORANGE, markersize=4, label="rollout")
     cloud.plot(*_flattened(case, logged[index, -1]), "*", color=GREEN, markersize=14, label="goal")
@@ -71,7 +66,8 @@ def landscape_section(case: Case) -> Section:
     places = states[rows].cpu().numpy() if states is not None and is_plane else _flattened(case, latents)
     goal, pictures = int(places.sum(1).argsort()[len(places) * 9 // 10]), []
     for name, cost in case.costs.items():
-        axes, costs = new_plot(2.8, 2.8), cost(latents[None, :, None], latents[goal, None])[0].cpu().numpy()
+        axes = new_plot(2.8, 2.8)
+        costs = cost(latents[None, :, None], latents[goal, None])[0].cpu().numpy()
         axes.scatter(places[:, 0], places[:, 1], s=14, c=costs, cmap="viridis_r", lw=0)
         axes.plot(*places[goal], "*", color="#d1242f", markersize=14)
         axes.set(xticks=[], yticks=[])

@@ -29,7 +29,8 @@ def success_section(results: Mapping[str, Mapping[str, Result]]) -> Section:
 
 def _bars(suite: str, rates: dict[str, Estimate], baselines: int) -> Picture:
     value, low, high = 100 * np.array([[r.value, r.low, r.high] for r in rates.values()]).T
-    axes, colours = new_plot(4.4, 2.4), [BLUE] * (len(rates) - baselines) + [GREY] * baselines
+    axes = new_plot(4.4, 2.4)
+    colours = [BLUE] * (len(rates) - baselines) + [GREY] * baselines
     axes.barh(list(rates), value, xerr=[value - low, high - value], color=colours, capsize=3)
     axes.set(xlim=(0, 101), xlabel="goals reached (%)")
     axes.invert_yaxis()

@@ -3,7 +3,9 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class PlannableError(ValueError):
@@ -13,10 +15,23 @@ class PlannableError(ValueError):
 class DistortedHandOff(PlannableError):
     """The latents that the planner would score are not those that the model was fitted with."""
 
+    def __init__(self, problem: str, fix: str, cause: str = "twisted hand-off") -> None:
+        super().__init__(problem, fix, cause)
+        self.problem, self.fix, self.cause = problem, fix, cause
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}"
+
 
 def require(condition: object, message: str) -> None:
     if not condition:
         raise PlannableError(message)
+
+
+def required(value: T | None, message: str) -> T:
+    if value is None:
+        raise PlannableError(message)
+    return value
 
 
 def require_positive(**values: float | None) -> None:

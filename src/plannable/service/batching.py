@@ -79,7 +79,8 @@ class Batcher:
             return
         if len(self._seconds_per_row) > MOST_SHAPES:
             self._seconds_per_row.clear()
-        self._seconds_per_row[batch[0].key], first = (time.perf_counter() - began) / sum(w.rows for w in batch), 0
+        self._seconds_per_row[batch[0].key] = (time.perf_counter() - began) / sum(w.rows for w in batch)
+        first = 0
         for waiting in batch:
             rows = slice(first, first := first + waiting.rows)
             if not waiting.answer.done():

@@ -28,7 +28,9 @@ class Client:
 
     def __init__(self, url: str, token: str | None = None, *, contributor: str = LOCAL, timeout: float = 30.0) -> None:
         """On a server with tokens, reports count for the token's owner rather than for `contributor`."""
-        self.contributor, self._call, self._outbox = contributor, Connection(url, token, timeout), Outbox(self.report)
+        self.contributor = contributor
+        self._call = Connection(url, token, timeout)
+        self._outbox = Outbox(self.report)
 
     @cached_property
     def profile(self) -> Profile:
@@ -83,35 +85,23 @@ class Client:
         previous: np.ndarray | None = None,
         goal_is_whole: bool = True,
     ) -> Decision:
-        return Decision(
-            **self._ask(
-                "/plan",
-                state=vars(state),
-                goal=goal,
-                committed=committed,
-                previous=previous,
-                goal_is_whole=goal_is_whole,
-            )
-        )
+        query = {"goal": goal, "committed": committed, "previous": previous, "goal_is_whole": goal_is_whole}
+        return Decision(**self._ask("/plan", state=vars(state), **query))
 
     def agent(self, *, keep_observations: bool = False) -> ServedAgent:
         return ServedAgent(self, keep_observations=keep_observations)
 
     def report(self, transitions: Transitions) -> Receipt:
         """Wait until they are stored."""
+        frames = [{name: _stored(x) for name, x in each.items()} for each in transitions.observations or ()]
         query = {
             "encoder": transitions.encoder,
             "episodes": list(transitions.episodes),
             "steps": transitions.steps.tolist(),
+            "observations": frames or None,
+            "contributor": self.contributor,
         }
-        frames = transitions.observations and [
-            {name: _stored(x) for name, x in each.items()} for each in transitions.observations
-        ]
-        return Receipt(
-            **self._ask(
-                "/transitions", **query, **vars(transitions.trails), observations=frames, contributor=self.contributor
-            )
-        )
+        return Receipt(**self._ask("/transitions", **query, **vars(transitions.trails)))
 
     def submit(self, transitions: Transitions) -> None:
         """Report in the background, and again until the server has them. `flush` waits for that."""

@@ -20,7 +20,10 @@ class Connection:
     """Threads may share it: each has a socket of its own."""
 
     def __init__(self, url: str, token: str | None, timeout: float) -> None:
-        self.url, self._parts, self._timeout, self._own = url, urlsplit(url), timeout, threading.local()
+        self.url = url
+        self._parts = urlsplit(url)
+        self._timeout = timeout
+        self._own = threading.local()
         require(
             self._parts.scheme in ("http", "https") and self._parts.hostname,
             f"'{url}' is no http:// or https:// address.",
@@ -37,9 +40,8 @@ class Connection:
         except (OSError, http.client.HTTPException, ValueError) as error:
             raise Unavailable(f"{self.url} does not answer as a plannable server ({error!r}).") from None
         if status >= 400:
-            raise (Unavailable if status >= 500 or status in (408, 429) else PlannableError)(
-                answer["error"] if isinstance(answer, dict) and "error" in answer else f"HTTP {status}"
-            )
+            kind = Unavailable if status >= 500 or status in (408, 429) else PlannableError
+            raise kind(answer["error"] if isinstance(answer, dict) and "error" in answer else f"HTTP {status}")
         return answer
 
     def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:

@@ -14,9 +14,9 @@ from plannable.data.transitions import Transitions
 from plannable.loop.fleet import Fleet
 from plannable.loop.verification import REGIONS, Region
 from plannable.service import schemas
+from plannable.service.converting import answer, decoded, trail_of
 from plannable.service.limits import Limits, Refusal, at_most
 from plannable.service.metrics import Metrics
-from plannable.service.predictions import answer
 
 POLL_SECONDS = 2.0
 
@@ -43,12 +43,10 @@ class Learning:
 
     def transitions(self, report: schemas.Report, request: Request) -> Response:
         """Verify and store transitions. Once this answers they are on disk, and sending them again changes nothing."""
-        fleet, trails = (
-            self._fleet,
-            schemas.State(latents=report.latents, actions=report.actions).trail(self._fleet.profile),
-        )
+        fleet = self._fleet
+        trails = trail_of(report, fleet.profile)
         at_most(len(trails.latents), self._limits.batch, "transitions")
-        frames = report.observations and schemas.decoded(report.observations, fleet.model.config, self._limits)
+        frames = report.observations and decoded(report.observations, fleet.model.config, self._limits)
         transitions = Transitions(report.encoder, report.episodes, np.array(report.steps), trails, frames or None)
         receipt = fleet.submit(transitions, request.scope["member"].name or report.contributor)
         self._metrics.anomalies.inc(int(receipt.anomalies.sum()) if receipt.stored else 0)
@@ -65,13 +63,12 @@ class Learning:
     def model(self) -> dict[str, Any]:
         """The model's shapes, its version, the contributors and the last update."""
         fleet = self._fleet
+        failure = self._error and {"promoted": False, "reason": self._error}
         return {
             "profile": asdict(fleet.profile),
             "version": fleet.versions.current.number,
             "updating": self._busy.locked(),
-            "last_update": {"promoted": False, "reason": self._error}
-            if self._error
-            else fleet.ledger.note("last_update"),
+            "last_update": failure or fleet.ledger.note("last_update"),
             "transitions": len(fleet.ledger),
             "contributors": fleet.ledger.contributors(),
         }

@@ -1,8 +1,8 @@
 """The routes that only read the model."""
 
-import json
 import math
 from collections.abc import Mapping
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -21,17 +21,8 @@ from plannable.model.state import State
 from plannable.runtime.errors import require
 from plannable.service import schemas
 from plannable.service.batching import Arrays, Batcher
+from plannable.service.converting import answer, decoded, numbers, trail_of
 from plannable.service.limits import Limits, at_most
-from plannable.service.schemas import decoded, numbers
-from plannable.service.wire import listed, packed
-
-
-def answer(content: Any, query: schemas.Query) -> Response:
-    def plain(value: Any) -> Any:
-        array = value.cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
-        return packed(array) if query.packed and array.ndim and array.dtype.kind in "uif" else listed(array)
-
-    return Response(json.dumps(content, default=plain), media_type="application/json")
 
 
 class Predictions:
@@ -49,11 +40,11 @@ class Predictions:
 
     async def encode(self, query: schemas.Encode) -> Response:
         """The state that an observation stands for. Leading axes form a batch."""
-        config, is_raw = self._fleet.model.config, isinstance(query.observation, schemas.Packed)
-        given = [query.observation], config, self._limits
-        flat, batch = checked_observation(
-            (decoded(*given) if is_raw else await run_in_threadpool(decoded, *given))[0], config
-        )
+        config = self._fleet.model.config
+        decode = partial(decoded, [query.observation], config, self._limits)
+        is_quick = isinstance(query.observation, schemas.Packed)
+        (observation,) = decode() if is_quick else await run_in_threadpool(decode)
+        flat, batch = checked_observation(observation, config)
         at_most(batch.numel(), self._limits.batch, "observations")
         latents = (await self._encodings({name: x.numpy() for name, x in flat.items()}))["latents"]
         return answer(vars(self._fleet.profile.at(latents.reshape(*batch, -1))), query)
@@ -100,7 +91,8 @@ class Predictions:
         return answer([vars(each) for each in found], query)
 
     def _state(self, given: schemas.State) -> Trail:
-        self._fleet.check(trail := given.trail(self._fleet.profile), self._fleet.profile.history)
+        trail = trail_of(given, self._fleet.profile)
+        self._fleet.check(trail, self._fleet.profile.history)
         return trail
 
     def _actions(self, given: Any, name: str) -> np.ndarray:
@@ -158,7 +150,8 @@ def _as_rows(arrays: Mapping[str, tuple[np.ndarray, int]], limit: int, what: str
     at_most(count := math.prod(batch), limit, what)
     rows = {}
     for name, (values, own) in arrays.items():
-        leading, row = values.shape[: values.ndim - own], values.shape[values.ndim - own :]
+        leading = values.shape[: values.ndim - own]
+        row = values.shape[values.ndim - own :]
         if leading != batch:
             values = np.broadcast_to(values.reshape(*leading, *[1] * (len(batch) - len(leading)), *row), (*batch, *row))
         rows[name] = values.reshape(count, *row)

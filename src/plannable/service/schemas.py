@@ -1,23 +1,12 @@
 """The bodies of requests and responses, from which the OpenAPI schema is made."""
 
-import base64
-import io
-import math
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import numpy as np
-from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
-from plannable.data.modalities import TEXT_BYTES
-from plannable.data.transitions import Trail
-from plannable.loop.interface import Profile
 from plannable.loop.ledger import LOCAL, LONGEST_NAME
-from plannable.model.config import MAX_CHUNKS, ModelConfig
-from plannable.runtime.errors import PlannableError, require
-from plannable.service.limits import Limits, at_most
-from plannable.service.wire import MAX_AXES, unpacked
+from plannable.model.config import MAX_CHUNKS
+from plannable.service.wire import MAX_AXES
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 
@@ -54,14 +43,6 @@ class Query(Body):
 class State(Body):
     latents: Array = Field(description="(..., frames, latent), oldest first")
     actions: Array | None = Field(None, description="(..., frames - 1, block, action), raw")
-
-    def trail(self, profile: Profile) -> Trail:
-        latents = numbers(self.latents, "latents")
-        require(latents.ndim >= 2, f"latents must have the shape (..., frames, {profile.latent}), not {latents.shape}.")
-        actions = None if self.actions is None else numbers(self.actions, "actions")
-        if actions is None or not actions.size:
-            actions = np.zeros((*latents.shape[:-2], 0, profile.action_block, len(profile.space.low)), np.float32)
-        return Trail(latents, actions)
 
 
 class Encode(Query):
@@ -152,66 +133,3 @@ class Memory(BaseModel):
 class ReportAnswer(BaseModel):
     stored: int
     surprise: Array
-
-
-def numbers(given: Packed | list[Any], name: str) -> np.ndarray:
-    try:
-        with np.errstate(over="ignore"):
-            array = (
-                unpacked(**vars(given)).astype(np.float32, copy=False)
-                if isinstance(given, Packed)
-                else np.array(given, np.float32)
-            )
-    except (TypeError, ValueError, OverflowError) as error:
-        cause = error if isinstance(error, PlannableError) else "It must be nested lists of numbers, of even lengths."
-        raise PlannableError(f"'{name}' cannot be read. {cause}") from None
-    require(
-        array.ndim <= MAX_AXES and np.isfinite(array).all(), f"'{name}' must be finite, with at most {MAX_AXES} axes."
-    )
-    return array
-
-
-def decoded(observations: list[Any], config: ModelConfig, limits: Limits) -> list[dict[str, Any]]:
-    """Each as arrays by name. The size of a picture is read from its header, before it is decoded."""
-    pixels, cameras = 0, [name for name in config.modalities if config.kind(name) == "image"]
-
-    def modality(name: str, given: Any) -> Any:
-        nonlocal pixels
-        require(
-            name in config.modalities, f"The observation has '{name}', but this model takes {list(config.modalities)}."
-        )
-        if isinstance(given, Picture):
-            try:
-                image = Image.open(io.BytesIO(base64.b64decode(given.image, validate=True)), formats=("PNG", "JPEG"))
-                at_most(pixels := pixels + math.prod(image.size), limits.image_pixels, "pixels")
-                return np.array(image.convert("RGB"))
-            except Image.DecompressionBombError:
-                at_most(limits.image_pixels + 1, limits.image_pixels, "or more pixels")
-            except (OSError, ValueError, SyntaxError) as error:
-                raise (
-                    error
-                    if isinstance(error, PlannableError)
-                    else PlannableError(f"'{name}' is no whole PNG or JPEG in base64.")
-                ) from None
-        if config.kind(name) == "text":
-            texts = [given] if isinstance(given, str) else given
-            require(
-                isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts),
-                f"'{name}' must be text, or a list of texts.",
-            )
-            at_most(len(texts), limits.batch, "texts")
-            at_most(max(map(len, texts)), TEXT_BYTES, "characters in one text")
-            return np.array(given)
-        require(not isinstance(given, str), f"""'{name}' must be an array, or for a picture {{"image": BASE64}}.""")
-        if name not in cameras:
-            return numbers(given, name)
-        array = unpacked(**vars(given)) if isinstance(given, Packed) else numbers(given, name)
-        require(
-            array.dtype == np.uint8 or ((array >= 0) & (array <= 255) & (array % 1 == 0)).all(),
-            f"'{name}' must hold whole numbers from 0 to 255.",
-        )
-        return array.astype(np.uint8, copy=False)
-
-    default = (cameras or list(config.modalities))[0]
-    named = (each if isinstance(each, Mapping) else {default: each} for each in observations)
-    return [{name: modality(name, given) for name, given in each.items()} for each in named]

@@ -95,7 +95,8 @@ def serve(
     """Serve until interrupted. Port 0 takes a free one, and `ready` is told the address."""
     check_address(host, port, tokens)
     require_positive(update_after=update_after)
-    app, stop = make_app(fleet, read_members(tokens) if tokens else None, limits), threading.Event()
+    app = make_app(fleet, read_members(tokens) if tokens else None, limits)
+    stop = threading.Event()
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048

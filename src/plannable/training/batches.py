@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plannable.data.column import Column
-from plannable.data.corpus import Corpus, Windows, cached
+from plannable.data.column import Column, cached
+from plannable.data.corpus import Corpus
 from plannable.data.store import ACTIONS, OBSERVED
+from plannable.data.windows import Windows
 from plannable.model.world_model import WorldModel
 from plannable.runtime import ranks
 from plannable.runtime.devices import autocast
@@ -40,7 +41,7 @@ def prepared(model: WorldModel, corpus: Corpus, folder: Path, progress: Progress
         )
         for index, name in enumerate(model.config.modalities)
     }
-    return replace(corpus, observations=columns)
+    return replace(corpus, observations=columns, is_prepared=True)
 
 
 def gather(column: Column, rows: np.ndarray, device: torch.device, pool: ThreadPoolExecutor | None = None) -> Tensor:

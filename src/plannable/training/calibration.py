@@ -14,7 +14,7 @@ from plannable.model.uncertainty import Uncertainty
 from plannable.model.world_model import WorldModel
 from plannable.runtime.devices import autocast
 from plannable.training.loop import Losses, Objective
-from plannable.training.table import LatentTable, draw
+from plannable.training.table import LatentTable, affordable, draw
 
 BATCH = 512
 CALIBRATED_CHUNKS = 5
@@ -23,11 +23,6 @@ RANGE_LIMIT = 0.15**2  # an action may pass the logged range by this many deviat
 UNTRIED = 1e3  # stands for the action where too few steps follow to make a chunk
 RADIUS = 4.0  # of `Uncertainty.radius`, in units of the typical squared distance to nearby frames
 LEVEL = 0.9  # at which bands are calibrated
-
-
-def affordable(model: WorldModel, windows: int) -> int:
-    """Fewer windows for a large predictor on a CPU."""
-    return windows // 8 if model.config.predictor.projector and model.device.type == "cpu" else windows
 
 
 @torch.no_grad()
@@ -90,7 +85,8 @@ def remember(model: WorldModel, table: LatentTable) -> tuple[Memory, Uncertainty
         roughest.append(uncertainty.roughness(chunks).max())
     uncertainty.tried_range.copy_(torch.stack([torch.stack(lows).amin(0), torch.stack(highs).amax(0)]))
     uncertainty.roughest.copy_(torch.stack(roughest).max())
-    lengths, episodes = torch.tensor(table.corpus.lengths), torch.tensor(table.numbers)
+    lengths = torch.tensor(table.corpus.lengths)
+    episodes = torch.tensor(table.numbers)
     return Memory.build(table.latents, tried, table.actions, lengths, episodes), uncertainty
 
 
@@ -137,9 +133,11 @@ def _signals(model: WorldModel, table: LatentTable, rows: Int[Tensor, "n frames"
 def _calibrate_bands(model: WorldModel, held: LatentTable) -> None:
     """Conformal widening: by how much each band has to stretch for LEVEL of the outcomes to fall inside."""
     decoder = model.part("decoder")
-    readings, generator = held.readings(decoder.sensors), torch.Generator(model.device).manual_seed(0)
+    readings = held.readings(decoder.sensors)
+    generator = torch.Generator(model.device).manual_seed(0)
     decoder.error.copy_((decoder(held.latents) - readings).square().mean(0).sqrt())
-    longest, widening = held.most_chunks(MAX_CHUNKS), torch.ones_like(decoder.widening)
+    longest = held.most_chunks(MAX_CHUNKS)
+    widening = torch.ones_like(decoder.widening)
     for chunks, count in ((longest, 192), (min(longest, CALIBRATED_CHUNKS), 1024)):
         stretches = []
         for rows in held.windows(chunks + 1, affordable(model, count)).split(16):

@@ -11,9 +11,8 @@ from plannable.model.distances import DistanceHead
 from plannable.model.world_model import WorldModel
 from plannable.runtime.allocator import roomy_empty
 from plannable.runtime.devices import autocast
-from plannable.training.calibration import affordable
 from plannable.training.loop import Losses, Objective
-from plannable.training.table import LatentTable, draw, uniform_below
+from plannable.training.table import LatentTable, affordable, draw, uniform_below
 
 BATCH = 1024
 TRM_PAIRS = 100_000
@@ -26,11 +25,8 @@ IMAGINED_CHUNKS, IMAGINED_WINDOWS = 3, 30_000
 def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent"]:
     """The table's latents, with a sample of them replaced by their predictions from 1 to 3 chunks before."""
     windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, affordable(model, IMAGINED_WINDOWS))
-    windows, imagined = (
-        windows[~table.is_passive[windows[:, 0]]],
-        roomy_empty(table.latents.shape, model.device).copy_(table.latents),
-    )
-    for rows in windows.split(1024):
+    imagined = roomy_empty(table.latents.shape, model.device).copy_(table.latents)
+    for rows in windows[~table.is_passive[windows[:, 0]]].split(1024):
         with autocast(model.device):
             predicted = model.predict(table.state(rows[:, :1]), table.chunks(rows[:, :-1]))
         for depth in range(1, rows.shape[1]):  # one depth at a time, so that no row is written twice at once
@@ -130,7 +126,8 @@ class StateDistance:
 
     def __init__(self, states: Float[Tensor, "rows state"], last: Int[Tensor, "rows"]) -> None:
         self.states, self.units = states, states.std(0).clamp_min(1e-6)
-        spans, jumps = states.amax(0) - states.amin(0), states.diff(dim=0)[last.diff() == 0].abs().amax(0)
+        spans = states.amax(0) - states.amin(0)
+        jumps = states.diff(dim=0)[last.diff() == 0].abs().amax(0)
         self.periods = torch.full_like(spans, torch.inf)
         for turn in (2 * torch.pi, 360.0):
             self.periods[(spans > 0.95 * turn) & (spans < 1.001 * turn) & (jumps > turn / 2)] = turn

@@ -15,13 +15,15 @@ from plannable.model.routes import Routes
 from plannable.model.world_model import WorldModel
 from plannable.runtime.files import StrPath, exclusive
 from plannable.runtime.progress import Progress, silent
+from plannable.training.anchoring import anchored_again, choose_anchors
+from plannable.training.budget import Budget, Clock
 from plannable.training.calibration import DecoderObjective, NoiseObjective, calibrate, remember
 from plannable.training.config import FitConfig
 from plannable.training.costs import ReachObjective, TaskObjective, TRMObjective, imagine
-from plannable.training.keepsakes import PainterObjective, anchored_again, choose_anchors
-from plannable.training.loop import Budget, Clock, Objective, Trainer
+from plannable.training.loop import Objective, Trainer
 from plannable.training.matching import matched, split_unseen
 from plannable.training.monitor import final_check
+from plannable.training.painting import PainterObjective
 from plannable.training.prior import PriorObjective
 from plannable.training.selection import choose_planning
 from plannable.training.table import LatentTable
@@ -40,30 +42,25 @@ def fit(
     """Fit the model at `path` to `data`, and replace what an earlier fit left there. Its weights stay."""
     config = config or FitConfig()
     config.check()
-    clock, model = Clock.start(config.minutes), checkpoint.load(path, device, fitted=False)
+    clock = Clock.start(config.minutes)
+    model = checkpoint.load(path, device, fitted=False)
     with exclusive(Path(path)), torch.random.fork_rng([]):
         corpus = matched(model, data)
         model.adopt_actions(corpus)
         torch.manual_seed(config.seed)
-        tables = encode_tables(model, *split_unseen(model, corpus), False, config, clock, progress)
+        tables = encode_tables(model, *split_unseen(model, corpus), config, clock, progress)
         fit_parts(model, *tables, config, clock, progress)
         checkpoint.save_fitted(model, Path(path))
     return model
 
 
 def encode_tables(
-    model: WorldModel,
-    train: Corpus,
-    held: Corpus,
-    is_prepared: bool,
-    config: FitConfig,
-    clock: Clock,
-    progress: Progress,
+    model: WorldModel, train: Corpus, held: Corpus, config: FitConfig, clock: Clock, progress: Progress
 ) -> tuple[LatentTable, LatentTable]:
     seconds = min(clock.share(0.3), ENCODING_SECONDS)
     return (
-        LatentTable.encode(model, train.at_most(config.frames), is_prepared, 0.8 * seconds, progress),
-        LatentTable.encode(model, held.at_most(HELD_OUT_FRAMES), is_prepared, 0.2 * seconds),
+        LatentTable.encode(model, train.at_most(config.frames), 0.8 * seconds, progress),
+        LatentTable.encode(model, held.at_most(HELD_OUT_FRAMES), 0.2 * seconds),
     )
 
 
@@ -77,7 +74,7 @@ def fit_parts(
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
     if not train.corpus.is_active.any():
         return
-    _train_parts(model, train, _jobs(model, train, steps), RESERVE * steps, config.seed, clock, progress)
+    _train_parts(model, train, _parts(model, train, steps), RESERVE * steps, config.seed, clock, progress)
     model.fitted["anchors"] = choose_anchors(model, train.acted)
     model.record["held_out"] |= calibrate(model, train.acted, held)
     model.record["planning"] = choose_planning(model, held, min(clock.share(0.8), steps * TRIAL_SECONDS), progress)
@@ -87,11 +84,13 @@ def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, step
     """Bring the parts that depend on the dynamics up to date with a new predictor, going on from where they are."""
     limits = model.part("uncertainty").limits
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
-    jobs = {name: job for name, job in _jobs(model, train, steps).items() if name in ("reach", "prior", "noise", "trm")}
+    parts = {
+        name: part for name, part in _parts(model, train, steps).items() if name in ("reach", "prior", "noise", "trm")
+    }
     for name in ("reach", "prior"):
-        jobs[name].part.load_state_dict(model.part(name).state_dict())
-    jobs["reach"].objective.get_submodule("target").load_state_dict(model.part("reach").state_dict())
-    _train_parts(model, train, jobs, 0, 0, Clock(math.inf), progress)
+        parts[name].head.load_state_dict(model.part(name).state_dict())
+    parts["reach"].objective.get_submodule("target").load_state_dict(model.part("reach").state_dict())
+    _train_parts(model, train, parts, 0, 0, Clock(math.inf), progress)
     if "anchors" in model.fitted:
         model.fitted["anchors"] = anchored_again(model, model.part("anchors"))
     calibrate(model, train.acted, held)
@@ -101,18 +100,18 @@ def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, step
 def _train_parts(
     model: WorldModel,
     train: LatentTable,
-    jobs: dict[str, "_Job"],
+    parts: dict[str, "_Part"],
     reserve: float,
     seed: int,
     clock: Clock,
     progress: Progress,
 ) -> None:
-    remaining = sum(job.steps for job in jobs.values()) + reserve
-    for name, job in jobs.items():
-        model.fitted[name] = job.part
-        budget = Budget(math.ceil(job.steps), clock.share(max(job.steps / remaining, 1e-9)))
-        Trainer(job.objective, job.learning_rate, job.weight_decay, seed).finish(budget, f"fit {name}", progress)
-        remaining -= job.steps
+    remaining = sum(part.steps for part in parts.values()) + reserve
+    for name, part in parts.items():
+        model.fitted[name] = part.head
+        budget = Budget(math.ceil(part.steps), clock.share(max(part.steps / remaining, 1e-9)))
+        Trainer(part.objective, part.learning_rate, part.weight_decay, seed).finish(budget, f"fit {name}", progress)
+        remaining -= part.steps
     model.eval().requires_grad_(False)
     model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
 
@@ -122,41 +121,40 @@ def default_steps(table: LatentTable) -> int:
 
 
 @dataclass(frozen=True)
-class _Job:
-    part: nn.Module
+class _Part:
+    head: nn.Module
     objective: Objective
     steps: float
     learning_rate: float
     weight_decay: float = 1e-4
 
 
-def _jobs(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Job]:
+def _parts(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Part]:
     """The parts that are trained. `reach` and the prior grow with the predictor and with the data."""
-    latent, wide, imagined = model.config.latent, model.config.predictor.width >= 256, imagine(model, table)
-    batch, few = 4096 if model.device.type == "cuda" else 1024, min(steps, BASE_STEPS) / 3
+    latent = model.config.latent
+    wide = model.config.predictor.width >= 256
+    imagined = imagine(model, table)
+    batch = 4096 if model.device.type == "cuda" else 1024
+    few = min(steps, BASE_STEPS) / 3
     reach = DistanceHead(latent, *((512, 2) if wide else (256, 0)), unit=20.0).to(model.device)
     prior = ActionPrior(latent, model.config.chunk, *((512, 3) if wide else (192, 2))).to(model.device)
     acted = table.acted
     noise = NoiseObjective(model, acted)
-    jobs = {
-        "reach": _Job(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 6e-3),
-        "prior": _Job(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
-        "noise": _Job(noise.head, noise, few, 4e-3),
+    parts = {
+        "reach": _Part(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 6e-3),
+        "prior": _Part(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
+        "noise": _Part(noise.head, noise, few, 4e-3),
     }
     for name, gap in (("trm", None), ("trm_shuffled", None), ("trm_short", SHORT_HORIZON * model.action_block)):
         head = DistanceHead(latent).to(model.device)
-        jobs[name] = _Job(head, TRMObjective(head, table, imagined, gap, name == "trm_shuffled"), few, 1e-3)
+        parts[name] = _Part(head, TRMObjective(head, table, imagined, gap, name == "trm_shuffled"), few, 1e-3)
     if acted.states is not None:
         head = DistanceHead(latent).to(model.device)
-        jobs["task"] = _Job(
-            head,
-            TaskObjective(head, acted, imagined if acted is table else imagine(model, acted)),
-            max(few, steps / 10),
-            2e-3,
-        )
+        task = TaskObjective(head, acted, imagined if acted is table else imagine(model, acted))
+        parts["task"] = _Part(head, task, max(few, steps / 10), 2e-3)
     if model.config.sensors and (sensed := table.having(model.config.sensors)):
         decoder = DecoderObjective(model, sensed, model.config.sensors)
-        jobs["decoder"] = _Job(decoder.head, decoder, 1.5 * few, 4e-3)
+        parts["decoder"] = _Part(decoder.head, decoder, 1.5 * few, 4e-3)
     if painter := PainterObjective.of(model, table):
-        jobs["painter"] = _Job(painter.head, painter, few, 3e-3)
-    return jobs
+        parts["painter"] = _Part(painter.head, painter, few, 3e-3)
+    return parts

@@ -18,6 +18,7 @@ from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
 from plannable.runtime.graphs import graphed
 from plannable.runtime.progress import Progress
+from plannable.training.budget import Budget
 
 REPORT_EVERY = 20  # steps between looks at the losses, each of which waits for the device
 WARM_UP = 0.03  # of the run
@@ -34,17 +35,6 @@ class Objective(nn.Module):
 
     def after_step(self) -> None:
         """Runs after each update of the parameters."""
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A run ends at whichever limit it meets first."""
-
-    steps: float = math.inf
-    seconds: float = math.inf
-
-    def used(self, steps: int, seconds: float) -> float:
-        return max(steps / self.steps, seconds / max(self.seconds, 1e-3))
 
 
 @dataclass(frozen=True)
@@ -157,17 +147,3 @@ class Trainer:
         if ranks.world_size() == 1:
             return done
         return ranks.from_first_rank(torch.tensor(done, device=self.device)).item()
-
-
-@dataclass(frozen=True)
-class Clock:
-    """Hands out shares of whatever time remains until a deadline."""
-
-    deadline: float
-
-    @classmethod
-    def start(cls, minutes: float | None) -> "Clock":
-        return cls(time.monotonic() + 60 * minutes if minutes else math.inf)
-
-    def share(self, fraction: float) -> float:
-        return max(self.deadline - time.monotonic(), 0.0) * fraction

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plannable.data.corpus import Corpus, Windows
+from plannable.data.corpus import Corpus
+from plannable.data.windows import Windows
 from plannable.model.errors import LinearProbe, prediction_errors
 from plannable.model.layers import GlobalBatchNorm
 from plannable.model.world_model import WorldModel
@@ -53,7 +54,7 @@ def spot_check(model: WorldModel, held: Corpus, count: int) -> dict[str, Any]:
     """Errors on the same `count` held-out windows each time, from a prepared corpus."""
     windows = Windows(held, _evaluation_frames(model, held.lengths), model.action_block)
     frames, actions = windows.sample(count, np.random.default_rng(0))
-    latents = encode_rows(model, held, frames.ravel(), is_prepared=True)[0].unflatten(0, frames.shape)
+    latents = encode_rows(model, held, frames.ravel())[0].unflatten(0, frames.shape)
     chunks = model.codec.to_chunks(gather(held.actions, actions, model.device).to(model.device))
     return prediction_errors(model.predictor, latents, chunks if held.is_active.all() else chunks * torch.nan)
 
@@ -65,7 +66,8 @@ def final_check(model: WorldModel, train: LatentTable, held: LatentTable) -> dic
     probe = states = None
     if train.states is not None and held.states is not None:
         stride = len(train) // 100_000 + 1
-        probe, states = LinearProbe(train.latents[::stride], train.states[::stride]), held.states[rows]
+        probe = LinearProbe(train.latents[::stride], train.states[::stride])
+        states = held.states[rows]
     errors = prediction_errors(model.predictor, held.latents[rows], held.chunks(rows[:, :-1]), probe, states)
     return {"episodes": len(held.corpus), **errors}
 
@@ -95,5 +97,6 @@ class Overfitting:
     def has_begun(self, error: float) -> bool:
         """The held-out error also rises when latents take in harder things, but then the training error follows."""
         if error < self._lowest and self._trainer.done < 1:
-            self._lowest, self.best = error, {name: x.to("cpu", copy=True) for name, x in self._trainer.state().items()}
+            self._lowest = error
+            self.best = {name: x.to("cpu", copy=True) for name, x in self._trainer.state().items()}
         return error > RISE * self._lowest and error > GAP * self._on_training_data()["error"]

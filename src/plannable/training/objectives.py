@@ -34,7 +34,8 @@ class Reread(nn.Module):
 
     def __init__(self, latent: int, branch: SensorBranch) -> None:
         super().__init__()
-        self.standardise, self.read = branch.standardise, nn.Linear(latent, len(branch.standardise.mean))
+        self.standardise = branch.standardise
+        self.read = nn.Linear(latent, len(branch.standardise.mean))
 
     def forward(self, latents: Float[Tensor, "n latent"], readings: Float[Tensor, "n sensors"]) -> Float[Tensor, "n"]:
         return F.mse_loss(self.read(latents), self.standardise(readings), reduction="none").mean(1)
@@ -73,7 +74,9 @@ class JointObjective(Objective):
         has: Bool[Tensor, "n 1+modalities"],
         *prepared: Shaped[Tensor, "n frames ..."],
     ) -> Losses:
-        encoder, predictor, logged = self.model.encoder, self.model.predictor, self.model.codec.to_chunks(actions)
+        encoder = self.model.encoder
+        predictor = self.model.predictor
+        logged = self.model.codec.to_chunks(actions)
         chunks = logged.masked_fill(~has[:, :1, None], torch.nan)
         inputs = [x.flatten(0, 1) for x in prepared]
         if self.recipe.shift:

@@ -35,13 +35,13 @@ GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
 def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progress: Progress) -> dict[str, Any]:
     if _has_momentum(model, held):
         return {"planner": "lookahead", "cost": "closest", "imagined_success": {}}
-    deadline, (state, goals, chunks) = time.monotonic() + seconds, _tasks(model, held)
+    deadline = time.monotonic() + seconds
+    state, goals, chunks = _tasks(model, held)
     trials, chosen = {}, FALLBACK
     for index, (planner, cost) in enumerate(CANDIDATES):
         progress("choose planner", index / len(CANDIDATES), f"{planner} with {cost}")
-        reached = _trial(
-            Agent(model, cost, planner, cautious=False, guard=False, compile=False), state, goals, chunks, deadline
-        )
+        agent = Agent(model, cost, planner, cautious=False, guard=False, compile=False)
+        reached = _trial(agent, state, goals, chunks, deadline)
         if reached is None:
             break
         trials[planner, cost] = reached
@@ -60,7 +60,8 @@ def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progre
 def imagined_success(model: WorldModel, held: LatentTable) -> Tensor:
     """Of the model's default agent, on later frames of held-out episodes."""
     rows = held.windows(held.most_chunks(5) + 1, GOALS)
-    budgets, agent = torch.full_like(rows[:, 0], 2 * rows.shape[1]), Agent(model, cautious=False, compile=False)
+    budgets = torch.full_like(rows[:, 0], 2 * rows.shape[1])
+    agent = Agent(model, cautious=False, compile=False)
     reached = _trial(agent, held.state(rows[:, :1]), held.latents[rows[:, -1]], budgets, math.inf)
     assert reached is not None
     return reached.float().mean()
@@ -92,7 +93,8 @@ def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]
     lengths = routes.steps[assign(starts, routes.landmarks)][:, assign(pool, routes.landmarks)].float()
     longest, which = (lengths.nan_to_num(posinf=0) / model.action_block).max(1)
     far = (longest > 0.6 * MAX_CHUNKS) & (torch.arange(len(rows), device=rows.device) % 2 == 0)
-    goals, budgets = torch.where(far[:, None], pool[which], goals), torch.where(far, 2 * longest.long(), budgets)
+    goals = torch.where(far[:, None], pool[which], goals)
+    budgets = torch.where(far, 2 * longest.long(), budgets)
     return held.state(rows[:, :1]), goals, budgets.clamp_max(4 * MAX_CHUNKS)
 
 
@@ -102,7 +104,8 @@ def _trial(agent: Agent, state: State, goals: Tensor, budgets: Tensor, deadline:
     Each prediction is moved to the nearest remembered frame, so that errors cannot add up to an unreal state.
     """
     model = agent.model
-    reached, live = torch.zeros_like(budgets, dtype=torch.bool), torch.arange(len(goals), device=goals.device)
+    reached = torch.zeros_like(budgets, dtype=torch.bool)
+    live = torch.arange(len(goals), device=goals.device)
     plans = None
     while len(live):
         if time.monotonic() > deadline:

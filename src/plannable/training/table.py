@@ -24,14 +24,12 @@ ENCODED_BYTES = 6 << 20  # of input per call of the encoder
 
 
 @torch.no_grad()
-def encode_rows(
-    model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"], is_prepared: bool
-) -> Float[Tensor, "views n latent"]:
+def encode_rows(model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"]) -> Float[Tensor, "views n latent"]:
     """The latents. A model that fills in modalities gives a second view, as goals: half leave some out."""
     latents, encoder = [], model.encoder
     for block in np.array_split(rows, math.ceil(len(rows) / _rows_per_call(model, corpus))):
         with autocast(model.device, None if model.config.encoder in ("vit", "dino") else torch.float32):
-            inputs = prepared_rows(model, corpus, block, is_prepared)
+            inputs = prepared_rows(model, corpus, block)
             if not model.config.fills:
                 latents.append(encoder(*inputs)[None])
                 continue
@@ -42,9 +40,9 @@ def encode_rows(
     return torch.cat(latents, 1)
 
 
-def prepared_rows(model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"], is_prepared: bool) -> list[Tensor]:
+def prepared_rows(model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"]) -> list[Tensor]:
     flat = {name: torch.from_numpy(column.take(rows)) for name, column in corpus.observations.items()}
-    return [x.to(model.device) for x in flat.values()] if is_prepared else model.prepare(flat)
+    return [x.to(model.device) for x in flat.values()] if corpus.is_prepared else model.prepare(flat)
 
 
 def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
@@ -56,39 +54,37 @@ class LatentTable:
     """Rows are the frames of `corpus`, packed in the order of its episodes."""
 
     def __init__(
-        self, model: WorldModel, corpus: Corpus, views: Float[Tensor, "views rows latent"], is_prepared: bool = False
+        self,
+        model: WorldModel,
+        corpus: Corpus,
+        views: Float[Tensor, "views rows latent"],
+        is_exact: Bool[Tensor, "rows"] | None = None,
+        numbers: Int[np.ndarray, "episodes"] | None = None,
     ) -> None:
+        """By default every latent is that of a real frame, and episodes keep their numbers in the corpus."""
+
         def on_device(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(model.device)
 
-        self.corpus, self.block, self.codec, self._model, self._views = (
-            corpus,
-            model.action_block,
-            model.codec,
-            model,
-            views,
-        )
-        self.latents, self.goals, self.is_prepared = views[0], views[-1], is_prepared
-        self.history = model.config.predictor.history
+        self.corpus, self._model, self._views = corpus, model, views
+        self.block, self.codec, self.history = model.action_block, model.codec, model.config.predictor.history
+        self.latents, self.goals = views[0], views[-1]
         rows, ends = corpus.rows(), corpus.lengths.cumsum()
         self.actions = on_device(corpus.actions.take(rows))
         self.is_passive = on_device(np.repeat(~corpus.is_active, corpus.lengths))
-        self.is_exact, self.numbers = (
-            torch.ones_like(self.is_passive),
-            corpus.numbers,
-        )  # which a ledger's table replaces
-        logs_state = corpus.state is not None and corpus.has([STATE], corpus.starts).all()
-        self.states = on_device(corpus.state.take(rows)) if logs_state and corpus.state else None
+        self.is_exact = torch.ones_like(self.is_passive) if is_exact is None else is_exact
+        self.numbers = corpus.numbers if numbers is None else numbers
+        state = corpus.state if corpus.has([STATE], corpus.starts).all() else None
+        self.states = on_device(state.take(rows)) if state else None
         self.first = on_device(np.repeat(ends - corpus.lengths, corpus.lengths))  # row of each row's episode
         self.last = on_device(np.repeat(ends - 1, corpus.lengths))
 
     def where(self, episodes: Bool[np.ndarray, "episodes"]) -> "LatentTable":
         if episodes.all():
             return self
+        corpus = self.corpus.where(episodes)
         rows = torch.from_numpy(np.repeat(episodes, self.corpus.lengths))
-        table = LatentTable(self._model, self.corpus.where(episodes), self._views[:, rows], self.is_prepared)
-        table.is_exact, table.numbers = self.is_exact[rows], self.numbers[episodes]
-        return table
+        return LatentTable(self._model, corpus, self._views[:, rows], self.is_exact[rows], self.numbers[episodes])
 
     @functools.cached_property
     def acted(self) -> "LatentTable":
@@ -102,12 +98,7 @@ class LatentTable:
 
     @classmethod
     def encode(
-        cls,
-        model: WorldModel,
-        corpus: Corpus,
-        is_prepared: bool,
-        seconds: float = math.inf,
-        progress: Progress = silent,
+        cls, model: WorldModel, corpus: Corpus, seconds: float = math.inf, progress: Progress = silent
     ) -> "LatentTable":
         """Encode whole episodes in a random order, until they or the `seconds` run out."""
         order = corpus.shuffled()
@@ -117,13 +108,13 @@ class LatentTable:
         views = roomy_empty((1 + model.config.fills, int(corpus.lengths.sum()), model.config.latent), model.device)
         for group in np.array_split(order, groups):
             rows = corpus.select(group).rows()
-            views[:, filled : (filled := filled + len(rows))] = encode_rows(model, corpus, rows, is_prepared)
+            views[:, filled : (filled := filled + len(rows))] = encode_rows(model, corpus, rows)
             count += len(group)
             progress("encode frames", count / len(order), f"{count} episodes")
             if time.monotonic() > deadline:
                 progress("encode frames", 1.0, f"{count} of {len(order)} episodes, as time allows")
                 break
-        return cls(model, corpus.select(order[:count]), views[:, :filled], is_prepared)
+        return cls(model, corpus.select(order[:count]), views[:, :filled])
 
     def __len__(self) -> int:
         return len(self.latents)
@@ -176,3 +167,8 @@ def draw(pool: Tensor, count: int) -> Tensor:
 def uniform_below(limits: Int[Tensor, "n"]) -> Int[Tensor, "n"]:
     """A random integer from 0 to each limit, the limit excluded."""
     return torch.randint_like(limits, 2**40) % limits
+
+
+def affordable(model: WorldModel, windows: int) -> int:
+    """Fewer windows for a large predictor on a CPU."""
+    return windows // 8 if model.config.predictor.projector and model.device.type == "cpu" else windows

@@ -1,7 +1,8 @@
 """Frames and sound from a video file, a block at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,9 @@ from jaxtyping import Float
 
 from plannable.data.images import MAX_STORED_SIZE, fitted_size
 from plannable.data.modalities import AUDIO_RATE
-from plannable.data.readers.source import reading
+from plannable.data.readers.source import FRAMES_PER_BLOCK, reading
 from plannable.runtime.errors import require
 
-FRAMES_PER_BLOCK = 32
 HEARD = AUDIO_RATE // 5  # samples before each frame that go with it, whatever the frame rate
 NEAREST = 0.75  # of a frame's duration: how far a frame may lie from the time that is asked for
 SLACK_SECONDS = 0.5  # by which a stream may end before its container says
@@ -26,9 +26,8 @@ def opened(path: Path) -> Iterator[Any]:
 
     with reading(path), path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
         require(container.streams.video, f"{path} is truncated, or holds no video.")
-        container.streams.video[0].thread_type = (
-            "AUTO" if container.streams.video[0].height > MAX_STORED_SIZE else "NONE"
-        )
+        stream = container.streams.video[0]
+        stream.thread_type = "AUTO" if stream.height > MAX_STORED_SIZE else "NONE"
         yield container
 
 
@@ -70,11 +69,8 @@ def sound(path: Path) -> Iterator[Float[np.ndarray, "frames heard"]]:
         stream, resampler = container.streams.audio[0], av.AudioResampler("flt", "mono", AUDIO_RATE)
         began = float((stream.start_time or 0) * stream.time_base)
         ends = np.rint((np.array(times) - began) * AUDIO_RATE).astype(int)
-        pieces = (
-            piece.to_ndarray()[0]
-            for frame in _then_none(container.decode(stream))
-            for piece in resampler.resample(frame)
-        )
+        frames = chain(container.decode(stream), [None])  # which flushes the resampler
+        pieces = (piece.to_ndarray()[0] for frame in frames for piece in resampler.resample(frame))
         first = min(int(ends[0]), 0) - HEARD  # the sample at which `held` starts
         held = np.zeros(-first, np.float32)
         for block in np.split(ends, range(FRAMES_PER_BLOCK, len(ends), FRAMES_PER_BLOCK)):
@@ -82,11 +78,6 @@ def sound(path: Path) -> Iterator[Float[np.ndarray, "frames heard"]]:
                 held = np.concatenate([held, next(pieces, np.zeros(HEARD, np.float32))])
             yield np.lib.stride_tricks.sliding_window_view(held, HEARD)[block - HEARD - first]
             held, first = held[block[-1] - HEARD - first :], block[-1] - HEARD
-
-
-def _then_none(frames: Iterable[Any]) -> Iterator[Any]:
-    yield from frames
-    yield None  # which flushes a resampler
 
 
 def _whole(container: Any, path: Path) -> Iterator[Any]:
@@ -133,9 +124,8 @@ def _blocks(frames: Iterator[Any], size: tuple[int, int]) -> Iterator[np.ndarray
         turns = _turns(frame) if turns is None else turns
         height, width = size[:: -1 if turns % 2 else 1]
         # In two steps, each of which has a fast kernel. At the same size, the first does nothing.
-        pixels = converter.reformat(
-            scaler.reformat(frame, width, height, threads=1), format="rgb24", threads=1
-        ).to_ndarray()
+        scaled = scaler.reformat(frame, width, height, threads=1)
+        pixels = converter.reformat(scaled, format="rgb24", threads=1).to_ndarray()
         block[count] = np.rot90(pixels, turns) if turns else pixels
         count += 1
         if count == FRAMES_PER_BLOCK:

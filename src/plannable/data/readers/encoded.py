@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from plannable.data.readers.source import TEXT
+from plannable.data.readers.source import FRAMES_PER_BLOCK, TEXT
 from plannable.runtime.errors import require
-
-FRAMES_PER_BLOCK = 32
 
 
 def image_blocks(files: Iterable[Any]) -> Iterator[np.ndarray]:
@@ -37,6 +35,9 @@ def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
     import pyarrow.compute as pc
 
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if pa.types.is_floating(array.type):  # a table has many of these, each read once an episode
+        yield array.to_numpy(zero_copy_only=False)
+        return
     if pa.types.is_struct(array.type):
         array = array.field("bytes")
     if pa.types.is_dictionary(array.type):

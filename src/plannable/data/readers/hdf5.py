@@ -65,5 +65,6 @@ def open_source(request: Request) -> Source:
         return array_blocks(array, start, stop, path)
 
     shapes = {name: TEXT if array.dtype.kind in "OS" else row_shape(array) for name, array in arrays.items()}
-    sensors, states = notes.get("observed", ()), ("state",) if notes else ("state", "proprio")
+    sensors = notes.get("observed", ())
+    states = ("state",) if notes else ("state", "proprio")
     return Source("stable-worldmodel HDF5", shapes, lengths, read, lambda episode: path, sensors, states, space)

@@ -39,7 +39,8 @@ def open_source(request: Request) -> Source:
     ]
     notes = {"fps": log.fps, "tasks": list(log.tasks.values())[:LISTED_TASKS]}
     shapes |= {TASK: TEXT} if log.tasks else {}
-    return Source(f"LeRobot {log.version}", shapes, lengths, log.read, log.place, sensors, STATES, None, True, notes)
+    name = f"LeRobot {log.version}"
+    return Source(name, shapes, lengths, log.read, log.place, sensors, STATES, senses_state=True, notes=notes)
 
 
 def _shape(feature: dict[str, Any]) -> tuple[int, ...]:
@@ -57,7 +58,9 @@ class _Log:
             self.version in VERSIONS,
             f"{folder / INFO} has the unknown codebase_version {self.version}. plannable reads {', '.join(VERSIONS)}.",
         )
-        self.features, self.fps, self.shared = self.info["features"], float(self.info["fps"]), self.version == "v3.0"
+        self.features = self.info["features"]
+        self.fps = float(self.info["fps"])
+        self.shared = self.version == "v3.0"
         self.episodes = {row["episode_index"]: row for row in self._records("episodes")}
         self.tasks = {
             row["task_index"]: row.get(TASK, row.get("__index_level_0__")) for row in self._records("tasks", False)
@@ -87,7 +90,8 @@ class _Log:
                 np.isfinite(times).all() and (spacing > 0).all() and (len(times) < 2 or np.median(spacing) > 0.75),
                 f"its timestamps do not advance at the {self.fps:g} fps of {INFO}.",
             )
-            path, size = self._path("video_path", row, name), fitted_size(*_shape(self.features[name])[:2])
+            path = self._path("video_path", row, name)
+            size = fitted_size(*_shape(self.features[name])[:2])
             start = row.get(f"videos/{name}/from_timestamp", 0.0)
             yield from decoding.frames_at(path, start + times, self.fps, size, whole=not self.shared)
         else:

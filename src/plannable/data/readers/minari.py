@@ -39,7 +39,9 @@ def open_source(request: Request) -> Source:
         actions = dict(_leaves("actions", json.loads(metadata["action_space"])))
         spaces |= actions
         shapes = {name: _shape(space) for name, space in spaces.items()}
-        kind, count, space = metadata.get("data_format", "hdf5"), metadata["total_episodes"], _bounds(actions)
+        kind = metadata.get("data_format", "hdf5")
+        count = metadata["total_episodes"]
+        space = _bounds(actions)
     require(kind in ("hdf5", "arrow", "parquet"), f"{folder / METADATA} names the unknown data_format '{kind}'.")
     stored = _Hdf5(folder / MAIN) if kind == "hdf5" else _Arrow(folder, kind)
 

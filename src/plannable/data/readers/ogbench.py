@@ -27,7 +27,8 @@ class _Member:
         old = np.lib.format.read_magic(self._file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         self.shape, by_column, self.dtype = read_header(self._file)
-        self._start, self._row_bytes = self._file.tell(), self.dtype.itemsize * math.prod(self.shape[1:])
+        self._start = self._file.tell()
+        self._row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
         self._whole = None
         if by_column and not self.dtype.hasobject:  # its rows are spread over the whole member
             self._whole = np.lib.format.read_array(archive.open(name))

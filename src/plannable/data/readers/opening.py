@@ -5,6 +5,7 @@ import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from plannable.data.readers import diffusion_policy, hdf5, lance, lerobot, minari, ogbench, tables, videos
@@ -48,7 +49,7 @@ def _recognised(request: Request) -> Source:
         within = [child for child in sorted(path.iterdir()) if any(reader.recognises(child) for reader in DATASETS)]
         require(len(within) < 2, f"{path} holds several datasets: {[child.name for child in within[:8]]}. Name one.")
         if within:
-            return _recognised(Request(within[0], request.scratch, request.episode_column))
+            return _recognised(replace(request, path=within[0]))
         is_partial = (path / "data/chunk-000").exists() or (path / "meta/episodes.jsonl").exists()
         require(not is_partial, f"{path / lerobot.INFO} is missing. Download the LeRobot dataset again.")
     loose = [reader for reader in LOOSE_FILES if reader.recognises(path)]

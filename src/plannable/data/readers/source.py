@@ -16,6 +16,7 @@ from plannable.data.episode import ActionSpace
 from plannable.runtime.errors import PlannableError, require
 
 TEXT = (0,)  # stands for the shape of a row of text
+FRAMES_PER_BLOCK = 32  # that a decoder hands over at once
 LFS_POINTER = b"version https://git-lfs"
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from plannable.data.readers import delimited
 from plannable.data.readers.encoded import arrow_blocks, arrow_shapes
 from plannable.data.readers.source import TEXT, Request, Source, damage_to, files_within, reading
-from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.errors import PlannableError, require, required
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 EPISODE = re.compile(r"(?i)(episode|ep|trajectory|traj|trial|run|rollout)([\W_]*(id|idx|index|no|nr|num|number|#))?\W*")
@@ -75,9 +75,7 @@ def _spooled(file: Path, scratch: Path) -> Any:
     with reading(file):
         is_parquet = file.suffix.lower() == ".parquet"
         batches = pq.ParquetFile(file).iter_batches(8192) if is_parquet else delimited.read_batches(file)
-        first = next(batches, None)
-        require(first is not None, f"{file} has no rows.")
-        assert first is not None
+        first = required(next(batches, None), f"{file} has no rows.")
         with pa.ipc.new_stream(str(scratch), first.schema) as writer:
             writer.write_batch(first)
             for batch in batches:
@@ -93,7 +91,8 @@ def _is_clock(name: str, part: _Part) -> bool:
 
 def _episodes(file: Path, table: Any, columns: str | None, needed: bool) -> list[_Part]:
     """In the order of their first rows, each sorted by its step column if there is one."""
-    names, wanted = table.column_names, [name.strip().lower() for name in (columns or "").split(",")]
+    names = table.column_names
+    wanted = [name.strip().lower() for name in (columns or "").split(",")]
     matching = [name for name in names if (name.lower() in wanted if columns else EPISODE.fullmatch(name))]
     require(
         matching or not (needed or columns),

@@ -73,7 +73,8 @@ def _paint(
     count, size, side = len(frames), frames.shape[1], distances.shape[1]
     windows = sliding_window_view(frames.reshape(count, size, -1), (side, 3 * side), (1, 2), writeable=True)
     where = np.arange(count), corners[:, 1], 3 * corners[:, 0]
-    crops, cover = windows[where].astype(np.float32), _cover(distances * np.float32(size / SIZE)).repeat(3, -1)
+    crops = windows[where].astype(np.float32)
+    cover = _cover(distances * np.float32(size / SIZE)).repeat(3, -1)
     crops += cover * (np.tile(np.array(colour, np.float32), side) - crops)
     windows[where] = (crops + 0.5).astype(np.uint8)
 

@@ -60,7 +60,8 @@ class PushT(Simulator):
         states, play = super().begin(count, rng)
         if self.demonstrations is None:
             return states, play
-        (logged, replay), own = self.demonstrations.begin(count, rng), rng.random((count, 1)) < SCRIPTED_SHARE
+        logged, replay = self.demonstrations.begin(count, rng)
+        own = rng.random((count, 1)) < SCRIPTED_SHARE
         return np.where(own, states, logged), lambda now: np.where(own, play(now), replay(now))
 
 

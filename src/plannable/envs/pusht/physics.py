@@ -60,11 +60,9 @@ class Worlds:
     def step(self, states: States, actions: Actions) -> States:
         exact = self.exact
         for index in np.flatnonzero((states != self.returned).any(1)):
-            exact[index], self.worlds[index], self.resting[index] = (
-                states[index],
-                World(states[index, 2:5].tolist()),
-                False,
-            )
+            exact[index] = states[index]
+            self.worlds[index] = World(states[index, 2:5].tolist())
+            self.resting[index] = False
         positions, velocities = [exact[:, :2].copy()], [exact[:, 5:]]
         target = positions[0] + ACTION_SCALE * actions.astype(np.float64)
         for _ in range(SUBSTEPS):

@@ -40,13 +40,14 @@ def surprise(model: Path, seed: int = 1):
 
 
 def imagination(episodes: int = 50, seeds: tuple[int, ...] = (0, 1, 2)):
-    """The prior alone: cloned, with several amounts of training and of time allowed, and after practice."""
+    """The prior alone: cloned, with several amounts of training and of time allowed, and after practice. Then searches."""
     outcomes = {}
     for seed in seeds:
         data = plannable.collect("tworoom", SCRATCH / f"data-{seed}", episodes, seed=100 + seed)
         folder = SCRATCH / f"model-{seed}"
         model = plannable.train(data, folder, plannable.TrainConfig(steps=750, seed=seed))
         policies = {"after practice": (plannable.practise(model, seed=seed), "prior")}
+        policies |= {"the default planner": (model, None), "hierarchical": (model, "hierarchical")}
         for steps, cloned in ((3000, model), (1000, plannable.fit(folder, data, plannable.FitConfig(1000, seed=seed)))):
             for patience in (0.6, 1.0, 1.5, 2.5):
                 policies[f"cloned, {steps} steps, patience {patience}"] = (
@@ -56,7 +57,7 @@ def imagination(episodes: int = 50, seeds: tuple[int, ...] = (0, 1, 2)):
         for name, (policy, planner) in policies.items():
             result = plannable.evaluate(policy, "tworoom", "detour", planner=planner, seed=seed)
             outcomes.setdefault(name, []).append(result.outcome.success)
-    header(f"The prior alone, from {episodes} episodes", "Failures on `detour`", "By seed")
+    header(f"From {episodes} episodes", "Failures on `detour`", "By seed")
     for name, reached in outcomes.items():
         row(name, rate(~np.concatenate(reached)), ", ".join(f"{100 * (~each).mean():.0f}" for each in reached))
 

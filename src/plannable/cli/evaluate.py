@@ -19,7 +19,7 @@ class Evaluate(Command):
     cost: str | None = None
     """reach, latent, closest, trm, hybrid, task, trm_shuffled, trm_short, hybrid_shuffled or oracle."""
     planner: str | None = None
-    """cem, lookahead, guided, hierarchical, prior, icem, mppi, mcts, gradient or gauss_newton."""
+    """cem, lookahead, guided, hierarchical, guided_hierarchical, prior, icem, mppi, mcts, gradient or gauss_newton."""
     risk: float | None = None
     """Score plans by this worst share of their sampled futures, such as 0.25."""
     goals: int | None = None

@@ -35,6 +35,7 @@ STRATEGIES = {
     "lookahead": Strategy(CEM(128, 3, 12, horizon=6)),
     "guided": Strategy(CEM(64, 2, 8, horizon=8, spread=0.1), proposals=128),
     "hierarchical": Strategy(CEM(96, 3, 10), subgoals=True),
+    "guided_hierarchical": Strategy(CEM(48, 2, 8, spread=0.2), proposals=48, subgoals=True),
     "prior": Strategy(None, proposals=1),
     "icem": Strategy(ICEM()),
     "mppi": Strategy(MPPI()),

@@ -77,7 +77,8 @@ def fit_parts(
     _train_parts(model, train, _parts(model, train, steps), RESERVE * steps, config.seed, clock, progress)
     model.fitted["anchors"] = choose_anchors(model, train.acted)
     model.record["held_out"] |= calibrate(model, train.acted, held)
-    model.record["planning"] = choose_planning(model, held, min(clock.share(0.8), steps * TRIAL_SECONDS), progress)
+    seconds = min(clock.share(0.8), steps * TRIAL_SECONDS)
+    model.record["planning"] = choose_planning(model, train, held, seconds, progress)
 
 
 def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, steps: int, progress: Progress) -> None:

@@ -2,7 +2,8 @@
 
 The model is both the planner and the judge, so a trial is weak evidence. The first candidate that
 reaches nearly every goal is taken. Failing that, the search that keeps closest to the data stands,
-unless another is clearly better on the same goals.
+unless another is clearly better on the same goals. With little data, a free search towards subgoals
+exploits errors that the trial shares, so one that keeps to the prior takes its place.
 
 A system with momentum skips the trial: the learned costs and the prior see one frame, and so no velocity.
 """
@@ -25,21 +26,25 @@ from plannable.planning.agent import Agent
 from plannable.runtime.progress import Progress
 from plannable.training.table import LatentTable
 
-CANDIDATES = (("hierarchical", "reach"), ("guided", "reach"), ("cem", "reach"), ("guided", "hybrid"))
 FALLBACK = "guided", "reach"
+LITTLE_DATA = 20_000  # frames with actions
 GOALS = 48
 GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
 
 
 @torch.no_grad()
-def choose_planning(model: WorldModel, held: LatentTable, seconds: float, progress: Progress) -> dict[str, Any]:
+def choose_planning(
+    model: WorldModel, train: LatentTable, held: LatentTable, seconds: float, progress: Progress
+) -> dict[str, Any]:
     if _has_momentum(model, held):
         return {"planner": "lookahead", "cost": "closest", "imagined_success": {}}
     deadline = time.monotonic() + seconds
     state, goals, chunks = _tasks(model, held)
+    routed = "guided_hierarchical" if len(train.acted) < LITTLE_DATA else "hierarchical"
+    candidates = ((routed, "reach"), FALLBACK, ("cem", "reach"), ("guided", "hybrid"))
     trials, chosen = {}, FALLBACK
-    for index, (planner, cost) in enumerate(CANDIDATES):
-        progress("choose planner", index / len(CANDIDATES), f"{planner} with {cost}")
+    for index, (planner, cost) in enumerate(candidates):
+        progress("choose planner", index / len(candidates), f"{planner} with {cost}")
         agent = Agent(model, cost, planner, cautious=False, guard=False, compile=False)
         reached = _trial(agent, state, goals, chunks, deadline)
         if reached is None:

@@ -2,11 +2,7 @@
 
 import io
 import os
-import re
 import shutil
-import subprocess
-import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +16,7 @@ import tyro
 from PIL import Image
 
 import plannable
+from benchmarks.peaks import private_peak
 from benchmarks.timing import SCRATCH, hardware, header, row, seconds, show
 
 RNG = np.random.default_rng(0)
@@ -98,6 +95,25 @@ def write_csv(path, rows=500_000):
     return path
 
 
+def import_times(path, decode):
+    """Of decoding alone, of writing as many bytes as import does and waiting for the disk, and of import."""
+    out, block = SCRATCH / "out", bytes(RNG.integers(256, size=1 << 20, dtype=np.uint8))
+
+    def write():
+        with (out / "rows").open("wb") as file:
+            file.writelines([block] * (size >> 20))
+            os.fsync(file.fileno())
+
+    os.sync()
+    bare, ours = seconds(partial(decode, path)), seconds(partial(plannable.import_dataset, path, out))
+    size = sum(file.stat().st_size for file in out.rglob("*.bin"))
+    shutil.rmtree(out)
+    out.mkdir()
+    writing = seconds(write)
+    shutil.rmtree(out)
+    return bare, writing, ours
+
+
 def speed(lerobot: Path | None = None):
     """The bare decoder keeps nothing. Import also writes every frame to disk, and waits until it is there."""
     sources = {
@@ -107,31 +123,11 @@ def speed(lerobot: Path | None = None):
         "HDF5, 224 px Blosc": (write_hdf5(SCRATCH / "log.h5"), decode_hdf5),
         "CSV, 500,000 rows": (write_csv(SCRATCH / "log.csv"), pyarrow.csv.read_csv),
     }
-    header("Source", "Bare decoder", "Import", "Share of its speed")
+    header("Source", "Bare decoder", "Writing the rows alone", "Import", "Share of the decoder's speed", "Of both")
     for name, (path, decode) in sources.items():
         if path:
-            times = []
-            for _ in range(5):
-                os.sync()
-                times.append(
-                    [seconds(partial(decode, path)), seconds(partial(plannable.import_dataset, path, SCRATCH / "out"))]
-                )
-                shutil.rmtree(SCRATCH / "out")
-            bare, ours = np.median(times, 0)
-            row(name, show(bare), show(ours), f"{bare / ours:.0%}")
-
-
-def private_peak(*arguments):
-    """Of a command, in MB: memory that no file backs. Linux only."""
-    peak = 0
-    with subprocess.Popen(
-        [sys.executable, "-m", "plannable", *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as job:
-        while job.poll() is None:
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{job.pid}/status").read_text()))])
-            time.sleep(0.02)
-    assert not job.returncode
-    return peak / 1000
+            bare, writing, ours = np.median([import_times(path, decode) for _ in range(5)], 0)
+            row(name, show(bare), show(writing), show(ours), f"{bare / ours:.0%}", f"{(bare + writing) / ours:.0%}")
 
 
 def memory(episodes: int = 1000):

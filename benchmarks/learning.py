@@ -32,15 +32,13 @@ def surprise(model: Path, seed: int = 1):
     plannable.evaluate(plannable.Agent(loaded, ledger=ledger), "tworoom", "hard", seed=seed, goals=300)
     own = ledger.contributors()[0]
     print(f"AUROC {mannwhitneyu(teleported, normal).statistic / len(normal) ** 2:.4f}")
-    print(
-        f"Flagged: {(teleported > ANOMALOUS).mean():.1%} of teleports, {(normal > ANOMALOUS).mean():.2%} of "
-        "logged steps,"
-    )
+    flagged, false = ((each > ANOMALOUS).mean() for each in (teleported, normal))
+    print(f"Flagged: {flagged:.1%} of teleports, {false:.2%} of logged steps,")
     print(f"and {own['anomalies'] / own['transitions']:.2%} of the agent's own {own['transitions']}")
 
 
 def imagination(episodes: int = 50, seeds: tuple[int, ...] = (0, 1, 2)):
-    """The prior alone: cloned, with several amounts of training and of time allowed, and after practice. Then searches."""
+    """The prior alone, after practice and cloned with several settings, beside two searches."""
     outcomes = {}
     for seed in seeds:
         data = plannable.collect("tworoom", SCRATCH / f"data-{seed}", episodes, seed=100 + seed)

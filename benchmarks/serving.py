@@ -29,16 +29,22 @@ ACTIONS = RNG.uniform(-1, 1, (25, 2)).astype(np.float32)
 
 
 @contextmanager
-def served(model, folder, *options, port=0):
+def server_process(model, folder, *options, port=0):
     command = [sys.executable, "-m", "plannable", "serve", model, "--port", port, "--folder", folder, *options]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
         try:
             line = server.stderr.readline()
             assert line.startswith("Serving"), line + server.stderr.read()
             threading.Thread(target=lambda: sys.stderr.writelines(server.stderr), daemon=True).start()
-            yield line.split()[-1]
+            yield server, line.split()[-1]
         finally:
             server.kill()
+
+
+@contextmanager
+def served(*arguments, **options):
+    with server_process(*arguments, **options) as (_, url):
+        yield url
 
 
 def made_up(client, count):

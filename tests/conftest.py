@@ -15,6 +15,14 @@ settings.load_profile("quick")
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process runs all that needs the trained model, so that it is trained once."""
+    for item in items:
+        if "room_model" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("room"))
+
+
 @pytest.fixture
 def shared():
     if not SHARED.exists():

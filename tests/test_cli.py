@@ -20,6 +20,10 @@ def test_the_commands_chain(tmp_path, cli):
     assert len(result["suite"]["goals"]) == 2
     assert "--overwrite" in cli("train", data, "--out", model, fails=True)
     assert "no suite 'easy'" in cli("eval", model, "--env", "tworoom", "--suite", "easy", fails=True)
+    logged = ("eval", model, "--env", "tworoom", "--suite", "go25", "--episodes")
+    assert "give that too" in cli(*logged, 0, 3, fails=True)
+    for span in ((3, 3), (2, 9)):
+        assert "does not fit the 6 episodes" in cli(*logged, *span, "--data", data, fails=True)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import plannable
 from benchmarks.serving import served
 from examples import checkpoint, demo, fleet, recordings
 from plannable.cli.main import parse
+from plannable.runtime.progress import silent
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,6 +68,32 @@ def test_commands_and_links_in_the_docs(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w ]", "", x).replace(" ", "-") for x in re.findall("# (.*)", file.read_text().lower())
         ]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "plannable " in "".join(blocks(page, "sh"))], ids=lambda page: page.name
+)
+def test_commands_in_the_docs_run(page, room_model, tiny_data, tmp_path, monkeypatch):
+    """At a tiny size. Those that need the hub, a download or several processes have tests of their own."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(room_model, "model")
+    shutil.copytree(tiny_data.path, "data")
+    plannable.export_dataset(tiny_data, "recordings/log.h5")
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("plannable") and not re.search("lewm-pusht|pusht.zarr| serve ", line):
+            command = tiny(parse(shlex.split(line, comments=True)[1:]))
+            output = command.run(silent)
+            assert json.dumps(output) and command.summarise(output)
+            assert getattr(command, "out", None) is None or command.out.exists()
+
+
+def tiny(command):
+    smaller = {"goals": 2, "fitting": plannable.FitConfig(steps=2), "overwrite": True}
+    if hasattr(command, "training"):
+        smaller["training"] = replace(command.training, steps=2, minutes=None, batch=8)
+    if isinstance(getattr(command, "episodes", None), int):
+        smaller |= {"episodes": 4, "steps": 40}
+    return replace(command, **{name: value for name, value in smaller.items() if hasattr(command, name)})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

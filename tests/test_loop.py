@@ -42,7 +42,7 @@ def test_surprise_tells_teleports_from_steps(model):
     assert (normal > 1).mean() == pytest.approx(0.1, abs=0.05)
 
 
-def test_the_ledger_stores_each_transition_once(model, tmp_path):
+def test_the_ledger_stores_each_transition_once(model, tmp_path, cli):
     ledger, batch = Ledger(tmp_path / "a ledger.sqlite"), logged(model, TwoRoom(), 2, 0)
     assert [ledger.submit(batch), ledger.submit(batch), ledger.submit(batch, "'; DROP TABLE transitions; --")] == [
         12,
@@ -57,6 +57,8 @@ def test_the_ledger_stores_each_transition_once(model, tmp_path):
     log = Ledger(ledger.path).recent(100)
     np.testing.assert_array_equal(log.after, batch.trails.latents[:, 1])
     assert (len(ledger), log.predecessors().tolist()) == (24, [*range(6)] * 2)
+    assert cli("inspect", ledger.path)["contributors"]["local"]["transitions"] == 12
+    assert "whole" in cli("import", ledger.path, "--out", tmp_path / "data", "--episodes", 0, 1, fails=True)
 
 
 def test_other_files_are_no_ledgers(tmp_path):

@@ -51,6 +51,18 @@ def test_tuned_copy_agrees_and_leaves_the_model_alone(vit_model, dtype, toleranc
     assert torch.equal(vit_model.predict(vit_model.encode(images), chunks), wanted)
 
 
+def test_a_vit_learns_the_same_in_bfloat16(vit_model, rng):
+    encoder = vit_model.encoder.requires_grad_()
+    images = torch.from_numpy(rng.integers(256, size=(4, 28, 28, 3), dtype=np.uint8))
+
+    def gradients(rounded):
+        with torch.autocast("cpu", torch.bfloat16, enabled=rounded):
+            loss = encoder(images).square().sum()
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(encoder.parameters()))])
+
+    assert 0 < reference.relative_error(gradients(True), gradients(False)) < 0.03
+
+
 def test_history_slides(vit_model, rng):
     images, actions = rng.integers(256, size=(5, 28, 28, 3), dtype=np.uint8), rng.normal(size=(20, 2))
     state = vit_model.encode(images[0])

@@ -1,10 +1,16 @@
+import math
+
 import numpy as np
 import torch
 
 import plannable
+from plannable.data.corpus import Corpus
 from plannable.envs.maze import Maze, route_steps
 from plannable.evaluation.suites import make_suite
 from plannable.model.routes import Routes
+from plannable.runtime.progress import silent
+from plannable.training.selection import choose_planning
+from plannable.training.table import LatentTable
 
 
 def test_subgoals_follow_a_one_way_ring():
@@ -43,3 +49,12 @@ def test_the_prior_proposes_useful_plans(room_model):
     alone = plannable.evaluate(room_model, "tworoom", "go10", planner="prior", goals=40)
     assert alone.to_json()["baselines"]["random"]["paired_gain"]["low"] > 0.2
     assert plannable.evaluate(room_model, "tworoom", "hard", planner="guided", goals=12).success.value >= 0.75
+
+
+def test_with_little_data_the_default_keeps_to_the_prior(room_model, room_data):
+    model, corpus = plannable.load(room_model, "cpu"), Corpus.open(room_data)
+    held = LatentTable.encode(model, corpus.select(range(20)))
+    for episodes, planner in ((50, "guided_hierarchical"), (250, "hierarchical")):
+        train = LatentTable.encode(model, corpus.select(range(20, 20 + episodes)))
+        assert choose_planning(model, train, held, math.inf, silent)["planner"] == planner
+    assert plannable.evaluate(model, "tworoom", "detour", planner="guided_hierarchical", goals=20).success.value >= 0.9

@@ -22,6 +22,8 @@ def test_the_commands_chain(tmp_path, cli):
     assert "no suite 'easy'" in cli("eval", model, "--env", "tworoom", "--suite", "easy", fails=True)
     logged = ("eval", model, "--env", "tworoom", "--suite", "go25", "--episodes")
     assert "give that too" in cli(*logged, 0, 3, fails=True)
+    cli("export", data, "--out", tmp_path / "log.h5")
+    assert "may have trained" in cli(*logged[:-1], "--data", tmp_path / "log.h5", fails=True)
     for span in ((3, 3), (2, 9)):
         assert "does not fit the 6 episodes" in cli(*logged, *span, "--data", data, fails=True)
 

@@ -14,7 +14,7 @@ from plannable.model.layers import mlp
 from plannable.model.world_model import WorldModel
 from plannable.planning.agent import Agent
 from plannable.planning.costs import make_cost
-from plannable.planning.guard import Chart, Similarity
+from plannable.planning.guard import Chart, Similarity, check_networks
 from plannable.planning.planners import Planning, defaults
 from plannable.runtime.errors import DistortedHandOff, require
 from plannable.runtime.progress import silent
@@ -91,6 +91,7 @@ def repair(
 ) -> Agent:
     """`realign` learns the way back from the chart to the anchors. `refit` trains the cost in the chart as well."""
     require(method in ("realign", "refit"), f"There is no repair '{method}'. Choose realign or refit.")
+    check_networks(model)
     cost = cost or defaults(model)[1]
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -32,7 +32,7 @@ class Collect(Command):
     demos: Path | None = None
     """For pusht: demonstrations, all of which are replayed under noise beside the scripted play."""
     explore: Path | None = None
-    """A model. Actions then seek what it does not know, instead of following the environment's script."""
+    """For a built-in environment: a model. Actions then seek what it does not know, instead of following a script."""
     seed: int = 0
     overwrite: Overwrite = False
 

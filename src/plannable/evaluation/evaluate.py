@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
 from plannable.data.episode import Episode
 from plannable.data.importing import checked_range, logged_motion
+from plannable.data.store import MANIFEST
 from plannable.envs.registry import is_built_in
 from plannable.evaluation import runner
 from plannable.evaluation.replays import driving, replays_for
@@ -108,6 +110,11 @@ def evaluate(
 
 
 def _unseen(data: StrPath, episodes: range | None, trained_on: set[str]) -> list[Episode]:
+    require(
+        episodes is not None or not trained_on or (Path(data) / MANIFEST).exists(),
+        f"The model may have trained on episodes of {data}, which cannot be told from a source. Give the dataset "
+        "that it was imported to, or name unseen episodes with --episodes.",
+    )
     logged = logged_motion(data)
     chosen = [logged[i] for i in checked_range(episodes, len(logged), data)]
     unseen = [episode for episode in chosen if episode.key() not in trained_on]

@@ -135,6 +135,7 @@ class DinoBranch(ImageBranch):
         for images in super().prepare(raw).split(32):
             tokens = self.vit(images.to(self.vit.position.device))[:, 1:].float()
             grid = tokens.mT.unflatten(-1, (self.vit.grid, self.vit.grid))
+            grid = grid.cpu() if grid.is_mps else grid  # which pools only whole multiples
             pooled.append(F.adaptive_avg_pool2d(grid, DINO_GRID).flatten(1))
         return torch.cat(pooled).half()
 

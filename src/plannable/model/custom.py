@@ -54,7 +54,7 @@ def wrap(
 
 class _Unchanged(Branch):
     def prepare(self, raw: Tensor) -> Tensor:
-        return raw
+        return raw.float() if raw.is_floating_point() else raw
 
 
 class _Encoder(nn.Module):

@@ -11,6 +11,7 @@ from plannable.envs.simulator import Behaviour, Simulator
 from plannable.model.state import State, join_time
 from plannable.model.tuned import compile_between_products, tuned
 from plannable.model.world_model import WorldModel
+from plannable.planning.guard import check_networks
 from plannable.planning.policy import ChunkedPolicy, Plans, problem_of
 from plannable.planning.problem import Candidates, Costs, Latents
 from plannable.planning.sampling import CEM, SamplingPlanner
@@ -24,6 +25,7 @@ class Explorer(ChunkedPolicy):
 
     def __init__(self, model: WorldModel, planner: SamplingPlanner | None = None, *, seed: int = 0) -> None:
         super().__init__(model, tuned(model), seed)
+        check_networks(self._engine)
         compile_between_products(self._engine)
         self.planner = planner or CEM(samples=48, iterations=2, elites=6, horizon=5, spread=1.5, hold=0.95)
         self.reset()

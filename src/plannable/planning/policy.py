@@ -14,7 +14,7 @@ from plannable.planning.costs import Cost
 from plannable.planning.problem import Candidates, Problem
 from plannable.planning.reporting import Reporter
 from plannable.runtime.errors import require
-from plannable.runtime.graphs import graphed
+from plannable.runtime.graphs import TensorFunction, graphed
 
 Plans = Float[Tensor, "problems horizon chunk"]
 
@@ -34,7 +34,9 @@ class ChunkedPolicy:
         self.model, self.codec, self.decisions = model, model.codec, 0
         self._engine, self._seed = engine, seed
         self._generator = torch.Generator(model.device)
-        self._encoder = graphed(lambda *inputs: (engine.encoder(*inputs),), model.device)
+        self._encoder: TensorFunction = lambda *inputs: (engine.encoder(*inputs),)
+        if model.config.encoder != "custom":  # a user's code may wait for the device
+            self._encoder = graphed(self._encoder, model.device)
         self._restart(None)
 
     @torch.no_grad()

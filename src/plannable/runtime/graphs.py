@@ -4,6 +4,7 @@ The function must not synchronise with the host, and must depend only on its arg
 tensors that stay at one address. On other devices it is simply called.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ TensorFunction = Callable[..., tuple[Tensor, ...]]
 
 WARM_UP_CALLS = 2  # real calls, which let libraries allocate and compile before the capture
 MAX_GRAPHS = 8  # each holds its memory, so further shapes run as plain calls
+_ONE_AT_A_TIME = threading.RLock()  # a process can hold one capture, and a server trains while it plans
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def graphed(function: TensorFunction, device: torch.device, generator: torch.Gen
 
     def call(*inputs: Tensor) -> tuple[Tensor, ...]:
         shapes = tuple(x.shape for x in inputs)
-        with torch.cuda.device(device):
+        with _ONE_AT_A_TIME, torch.cuda.device(device):
             if shapes not in captures:
                 calls[shapes] += 1
                 if calls[shapes] <= WARM_UP_CALLS or len(captures) == MAX_GRAPHS:

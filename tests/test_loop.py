@@ -16,7 +16,9 @@ from plannable.data.transitions import ANOMALOUS
 from plannable.envs.collection import play
 from plannable.envs.tworoom import WALL, TwoRoom
 from plannable.loop import robot as robots
+from plannable.loop.curation import curate
 from plannable.loop.interface import Decision, Profile
+from plannable.loop.verification import Atlas
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +122,19 @@ def test_a_wind_is_found_learned_and_rolled_back_despite_a_liar(room_model, mode
         fleet.versions.promote(outcome.model, kept[0]["contributors"])
         fleet.exclude("robot 2")
         assert (fleet.versions.current.number, list(tmp_path.glob("version-*"))) == (0, [])
+
+
+def test_a_liar_cannot_hide_where_the_world_has_changed(model, tmp_path, rng):
+    class Inside(TwoRoom):
+        def sample_states(self, count, rng):
+            return np.abs(super().sample_states(count, rng) - [WALL, 0]).astype(np.float32) + np.float32([WALL, 0])
+
+    with Ledger(tmp_path / "ledger.sqlite") as ledger:
+        for robot in range(3):
+            ledger.submit(logged(model, Windy(), 300, robot), f"robot {robot}")
+        for seed, world, count in ((5, Inside(), 300), (6, TwoRoom(), 60)):
+            ledger.submit(garbage(logged(model, world, count, seed), rng)[0], "liar")
+        assert curate(model, model, Atlas(model), ledger.recent(10_000), ()).suspects == ["liar"]
 
 
 @pytest.mark.parametrize("names", [["liar"], ["noise 1", "noise 2", "noise 3"]])

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 
 import plannable
@@ -58,3 +59,18 @@ def test_with_little_data_the_default_keeps_to_the_prior(room_model, room_data):
         train = LatentTable.encode(model, corpus.select(range(20, 20 + episodes)))
         assert choose_planning(model, train, held, math.inf, silent)["planner"] == planner
     assert plannable.evaluate(model, "tworoom", "detour", planner="guided_hierarchical", goals=20).success.value >= 0.9
+
+
+def test_former_routes_join_only_what_new_data_leaves_apart():
+    torch.manual_seed(0)
+    line, rows = torch.linspace(0, 100, 2000)[:, None], torch.arange(1960)
+
+    def steps(source, target):
+        return 2.5 * (source - target).abs()[:, 0]
+
+    former, ends = Routes.build(line, rows, 40, steps), line[[0, -1]]
+    broken = rows[(rows < 900) | (rows > 1000)]
+    assert Routes.build(line, broken, 40, steps)(ends[:1], ends[1:]) == 100  # no route, so the goal itself
+    assert 0 < Routes.build(line, broken, 40, steps, former)(ends[:1], ends[1:]) < 60
+    whole = Routes.build(line, rows, 40, steps, former)
+    assert whole.steps[whole.landmarks.argmin(), whole.landmarks.argmax()] == pytest.approx(250, rel=0.05)

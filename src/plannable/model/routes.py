@@ -16,6 +16,7 @@ from plannable.model.memory import assign, k_means
 
 LANDMARKS = 512
 LEG = 2.5  # chunks to a subgoal
+LAST_RESORT = 200.0  # steps that an edge counts for if only former routes know of it
 
 
 class Routes(nn.Module):
@@ -38,14 +39,21 @@ class Routes(nn.Module):
         starts: Int[Tensor, "n"],
         block: int,
         reach: Callable[[Tensor, Tensor], Tensor],
+        former: "Routes | None" = None,
     ) -> "Routes":
-        """`starts` are the rows that a whole chunk follows."""
+        """`starts` are the rows that a whole chunk follows.
+
+        After a change of the world few reports may pass a bottleneck, so `former` routes join what they leave apart.
+        """
         sample = latents[:: len(latents) // 20_000 + 1]
         landmarks = sample[assign(k_means(latents, max(1, min(LANDMARKS, len(latents) // 20))), sample).unique()]
         cells, count = assign(latents, landmarks), len(landmarks)
         pairs = (cells[starts] * count + cells[starts + block]).unique()
         source, target = pairs // count, pairs % count
         weights = np.zeros((count, count))
+        if former is not None:
+            before, after = assign(former.landmarks, landmarks)[(former.steps <= block).nonzero()].T.cpu()
+            weights[before, after] = LAST_RESORT
         weights[source.cpu(), target.cpu()] = reach(landmarks[source], landmarks[target]).clamp_min(1).cpu()
         # On the reversed graph, a predecessor is what follows: following[i, j] comes after i on the way to j.
         steps, following = (x.T for x in dijkstra(weights.T, return_predecessors=True))

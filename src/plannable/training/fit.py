@@ -1,11 +1,11 @@
 """Fit what planning needs to a frozen model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus, Data
 from plannable.model import checkpoint
@@ -74,7 +74,8 @@ def fit_parts(
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
     if not train.corpus.is_active.any():
         return
-    _train_parts(model, train, _parts(model, train, steps), RESERVE * steps, config.seed, clock, progress)
+    _train_parts(model, _parts(model, train, steps), RESERVE * steps, config.seed, clock, progress)
+    model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
     model.fitted["anchors"] = choose_anchors(model, train.acted)
     model.record["held_out"] |= calibrate(model, train.acted, held)
     seconds = min(clock.share(0.8), steps * TRIAL_SECONDS)
@@ -91,7 +92,16 @@ def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, step
     for name in ("reach", "prior"):
         parts[name].head.load_state_dict(model.part(name).state_dict())
     parts["reach"].objective.get_submodule("target").load_state_dict(model.part("reach").state_dict())
-    _train_parts(model, train, parts, 0, 0, Clock(math.inf), progress)
+    parts["reach"] = replace(parts["reach"], learning_rate=parts["reach"].learning_rate / 4)
+    _train_parts(model, parts, 0, 0, Clock(math.inf), progress)
+
+    def at_least_a_chunk(source: Tensor, target: Tensor) -> Tensor:
+        """Few reports leave `reach` optimistic, and routes would follow its errors."""
+        return model.part("reach")(source, target).clamp_min(model.action_block)
+
+    model.fitted["routes"] = Routes.build(
+        train.latents, train.starts(1), model.action_block, at_least_a_chunk, model.part("routes")
+    )
     if "anchors" in model.fitted:
         model.fitted["anchors"] = anchored_again(model, model.part("anchors"))
     calibrate(model, train.acted, held)
@@ -99,13 +109,7 @@ def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, step
 
 
 def _train_parts(
-    model: WorldModel,
-    train: LatentTable,
-    parts: dict[str, "_Part"],
-    reserve: float,
-    seed: int,
-    clock: Clock,
-    progress: Progress,
+    model: WorldModel, parts: dict[str, "_Part"], reserve: float, seed: int, clock: Clock, progress: Progress
 ) -> None:
     remaining = sum(part.steps for part in parts.values()) + reserve
     for name, part in parts.items():
@@ -114,7 +118,6 @@ def _train_parts(
         Trainer(part.objective, part.learning_rate, part.weight_decay, seed).finish(budget, f"fit {name}", progress)
         remaining -= part.steps
     model.eval().requires_grad_(False)
-    model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
 
 
 def default_steps(table: LatentTable) -> int:

@@ -28,6 +28,7 @@ from plannable.training.table import LatentTable
 
 FALLBACK = "guided", "reach"
 LITTLE_DATA = 20_000  # frames with actions
+FEWEST_FOR_ROUTES = 1500  # frames. Fewer give landmarks too coarse to head for
 GOALS = 48
 GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
 
@@ -41,7 +42,9 @@ def choose_planning(
     deadline = time.monotonic() + seconds
     state, goals, chunks = _tasks(model, held)
     routed = "guided_hierarchical" if len(train.acted) < LITTLE_DATA else "hierarchical"
-    candidates = ((routed, "reach"), FALLBACK, ("cem", "reach"), ("guided", "hybrid"))
+    candidates = [FALLBACK, ("cem", "reach"), ("guided", "hybrid")]
+    if len(train) >= FEWEST_FOR_ROUTES:
+        candidates.insert(0, (routed, "reach"))
     trials, chosen = {}, FALLBACK
     for index, (planner, cost) in enumerate(candidates):
         progress("choose planner", index / len(candidates), f"{planner} with {cost}")

@@ -55,11 +55,9 @@ def test_the_prior_proposes_useful_plans(room_model):
 def test_with_little_data_the_default_keeps_to_the_prior(room_model, room_data):
     model, corpus = plannable.load(room_model, "cpu"), Corpus.open(room_data)
     held = LatentTable.encode(model, corpus.select(range(20)))
-    for episodes, planner in ((50, "guided_hierarchical"), (250, "hierarchical")):
+    for episodes, planner in ((6, "guided"), (50, "guided_hierarchical"), (250, "hierarchical")):
         train = LatentTable.encode(model, corpus.select(range(20, 20 + episodes)))
         assert choose_planning(model, train, held, math.inf, silent)["planner"] == planner
-    tried = choose_planning(model, LatentTable.encode(model, corpus.select(range(20, 26))), held, math.inf, silent)
-    assert next(iter(tried["imagined_success"])) == "guided with reach"
     assert plannable.evaluate(model, "tworoom", "detour", planner="guided_hierarchical", goals=20).success.value >= 0.9
 
 

@@ -28,7 +28,7 @@ from plannable.training.table import LatentTable
 
 FALLBACK = "guided", "reach"
 LITTLE_DATA = 20_000  # frames with actions
-FEWEST_FOR_ROUTES = 1500  # frames. Fewer give landmarks too coarse to head for
+FEWEST_FOR_A_TRIAL = 1500  # frames. A model of fewer is no judge, and its landmarks are too coarse to head for
 GOALS = 48
 GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
 
@@ -39,12 +39,12 @@ def choose_planning(
 ) -> dict[str, Any]:
     if _has_momentum(model, held):
         return {"planner": "lookahead", "cost": "closest", "imagined_success": {}}
+    if len(train) < FEWEST_FOR_A_TRIAL:
+        return {"planner": FALLBACK[0], "cost": FALLBACK[1], "imagined_success": {}}
     deadline = time.monotonic() + seconds
     state, goals, chunks = _tasks(model, held)
     routed = "guided_hierarchical" if len(train.acted) < LITTLE_DATA else "hierarchical"
-    candidates = [FALLBACK, ("cem", "reach"), ("guided", "hybrid")]
-    if len(train) >= FEWEST_FOR_ROUTES:
-        candidates.insert(0, (routed, "reach"))
+    candidates = ((routed, "reach"), FALLBACK, ("cem", "reach"), ("guided", "hybrid"))
     trials, chosen = {}, FALLBACK
     for index, (planner, cost) in enumerate(candidates):
         progress("choose planner", index / len(candidates), f"{planner} with {cost}")

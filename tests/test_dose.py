@@ -39,5 +39,10 @@ def test_the_demo_gives_calibrated_bands_and_refuses_the_high_dose(tmp_path):
         readings[:, 1:] <= forecast.high["sensors"].numpy()
     )
     np.testing.assert_allclose(inside[forecast.rollout.stop == "horizon"].mean((0, 2)), 0.9, atol=0.07)
+    plans = np.full((1, 7, 10, 1), 0.3) + np.linspace(0, 0.1, 7)[:, None, None]
+    together = model.forecast(model.encode(readings[:3, 0]), plans).high["sensors"]
+    alone = model.forecast(model.encode(readings[2, 0]), plans[0, 6]).high["sensors"]
+    np.testing.assert_allclose(together[2, 6], alone, rtol=1e-4)
+    assert together.shape == (3, 7, 2, 4) and alone.isfinite().all()
     calm, noisy = (model.rollout(model.encode(readings[:, 0]), np.full((10, 1), dose)) for dose in (0.1, 0.45))
     assert noisy.aleatoric.nanmedian() > calm.aleatoric.nanmedian()

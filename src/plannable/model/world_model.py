@@ -24,6 +24,7 @@ from plannable.model.state import State
 from plannable.model.tree import MAX_NODES, Propose, Tree, grow
 from plannable.runtime.errors import PlannableError, require, require_positive
 
+FUTURES_AT_ONCE = 2048  # which bounds the memory of a forecast
 Goal = Predicate | State | Observation | None
 
 
@@ -172,11 +173,23 @@ class WorldModel(LatentModel):
         """Bands that hold the share `level` of each sensor's outcomes, after each chunk."""
         require(0 < level < 1 and samples >= 16, "level must lie between 0 and 1, and samples be at least 16.")
         decoder, rollout = self._decoder, self.rollout(state, actions)
-        chunks = self.chunks(actions)[..., :MAX_CHUNKS, :]
+        chunks, batch = self.chunks(actions)[..., :MAX_CHUNKS, :], rollout.latents.shape[:-2]
         generator = torch.Generator(self.device).manual_seed(seed)
-        futures = self.futures(state, chunks, self.draw_noise((samples, chunks.shape[-2]), generator))
-        refused = rollout.latents[..., :1].isnan()
-        low, median, high = decoder.bands(futures, level, generator).masked_fill(refused, torch.nan)
+        normal = self.draw_noise((samples, chunks.shape[-2]), generator)
+        drawn = generator.get_state()  # to which each block returns, so that all meet the same noise
+        state = state.unsqueeze(len(batch) - len(state.batch))
+        rows = (
+            x.expand(*batch, -1, -1).reshape(batch.numel(), *x.shape[-2:])
+            for x in (state.latents, state.actions, chunks)
+        )
+        bands = [
+            decoder.bands(self.futures(State(latents, between), ahead, normal), level, generator.set_state(drawn))
+            for latents, between, ahead in zip(
+                *(x.split(max(1, FUTURES_AT_ONCE // samples)) for x in rows), strict=True
+            )
+        ]
+        edges = torch.cat(bands, 1).view(3, *batch, chunks.shape[-2], -1)
+        low, median, high = edges.masked_fill(rollout.latents[..., :1].isnan(), torch.nan)
         return Forecast(decoder.by_name(low), decoder.by_name(median), decoder.by_name(high), rollout)
 
     def similar(self, state: State, count: int = 5, chunks: int = 5) -> list[Recollection]:

@@ -20,6 +20,7 @@ def pytest_collection_modifyitems(items):
     """One process runs all that needs the trained model, so that it is trained once."""
     for item in items:
         if "room_model" in item.fixturenames:
+            item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "xdist_group"]
             item.add_marker(pytest.mark.xdist_group("room"))
 
 

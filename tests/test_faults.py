@@ -30,7 +30,7 @@ def on_a_full_disk(*arguments):
     assert "too large" in done.stderr.splitlines()[-1]
 
 
-def test_a_full_disk_leaves_old_output_whole(tiny_data, room_model, tmp_path):
+def test_a_full_disk_leaves_old_output_whole(tiny_data, room_data, room_model, tmp_path):
     out, log = tmp_path / "données d'essai", tmp_path / "mon journal.h5"
     plannable.export_dataset(tiny_data, log)
     plannable.import_dataset(log, out, episodes=range(2))
@@ -38,7 +38,7 @@ def test_a_full_disk_leaves_old_output_whole(tiny_data, room_model, tmp_path):
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     on_a_full_disk("import", log, "--out", out, "--overwrite", "--skip-damaged")
     on_a_full_disk("export", tiny_data.path, "--out", log, "--overwrite")
-    on_a_full_disk("fit", model, tiny_data.path, "--steps", 2)
+    on_a_full_disk("fit", model, room_data.path, "--steps", 2, "--frames", 2000)
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
@@ -51,7 +51,7 @@ def test_a_truncated_model_is_named(room_model, tmp_path, name):
 
 
 def test_a_newer_model_asks_for_an_upgrade(tmp_path, cli):
-    (tmp_path / "model.json").write_text(json.dumps({"version": 3}))
+    (tmp_path / "model.json").write_text(json.dumps({"version": 99}))
     for command in (["inspect"], ["serve"], ["audit", tmp_path]):
         assert "Upgrade" in cli(*command[:1], tmp_path, *command[1:], fails=True)
 
@@ -62,15 +62,13 @@ def test_nan_never_becomes_an_action(tmp_path):
         fine, bad = ({"pixels": np.zeros((8, 8, 3), np.uint8), "position": np.array([60, y])} for y in (60, np.nan))
         for agent in (plannable.Agent(fleet.model), plannable.ServedAgent(fleet)):
             agent.reset(fine)
-            with pytest.raises(PlannableError, match="finite"):
-                agent.act(bad)
+            assert not agent.act(bad).any()
+            assert (agent.status, "NaN" in str(agent.fault)) == ("fault", True)
         broken = plannable.Agent(fleet.model, lambda z, goal: z[:, :, 0, 0] * torch.nan, "mppi")
         broken.reset(fine)
         with pytest.raises(PlannableError, match="NaN"):
             broken.act(fine)
         robot = plannable.RobotAgent(fleet, rate=1000, actions="relative")
         robot.reset(fine)
-        robot.act(bad)
-        robot._job[2].exception()
-        assert not np.any([robot.act(bad) for _ in range(5)])
-        assert (robot.status, "finite" in str(robot.fault)) == ("fault", True)
+        assert not np.any([robot.act(bad) for _ in range(11)])
+        assert (robot.status, "NaN" in str(robot.fault)) == ("fault", True)

@@ -1,8 +1,11 @@
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import zarr
+from foreign.numbered import numbers, pictures, write_film
 
 from plannable import ColumnChoice, PlannableError, import_dataset, open_dataset
 
@@ -69,3 +72,39 @@ def test_human_pusht(shared, tmp_path):
     source = zarr.open_group(shared / "pusht_human.zarr", mode="r")
     np.testing.assert_array_equal(data[0].observations["pixels"], source["data/img"][161:279])
     np.testing.assert_array_equal(data[0].actions, source["data/action"][161:278])
+
+
+def test_chunks_of_zeros_that_zarr_omits_are_no_damage(tmp_path):
+    actions = np.sin(np.arange(20.0)).reshape(10, 2)
+    actions[4:8] = 0
+    source = write_zarr(tmp_path / "log.zarr", (10,), action=actions, img=pictures([0, 0, 0, 0, *range(1, 7)]))
+    assert not (source / "data/action/1.0").exists()
+    np.testing.assert_allclose(import_dataset(source, tmp_path / "data")[0].actions, actions[:-1], atol=1e-6)
+    source = write_zarr(tmp_path / "cut.zarr", (10,), state=100 + np.arange(30.0).reshape(10, 3))
+    (source / "data/state/1.0").unlink()
+    with pytest.raises(PlannableError, match="lacks 1 of its 3 chunk files"):
+        import_dataset(source, tmp_path / "cut")
+    assert not import_dataset(source, tmp_path / "cut", ColumnChoice(fill_missing_chunks=True))[0].state[4:8].any()
+
+
+@pytest.mark.parametrize("codec", ["Jpegxl", "Jpeg2k"])
+def test_frames_under_an_image_codec(tmp_path, codec):
+    codecs = pytest.importorskip("imagecodecs.numcodecs")
+    codecs.register_codecs(verbose=False)
+    source, frames = write_zarr(tmp_path / "log.zarr"), pictures(range(1, 11))
+    options = {"chunks": (1, *frames.shape[1:]), "compressors": getattr(codecs, codec)(), "overwrite": True}
+    zarr.open_group(source).create_array("data/img", data=frames, **options)
+    command = [sys.executable, "-m", "plannable", "import", source, "--out", tmp_path / "data"]
+    subprocess.run(command, check=True)  # in a process that has registered no codec
+    assert numbers(open_dataset(tmp_path / "data")[1].observations["pixels"]).tolist() == [*range(5, 11)]
+
+
+@pytest.mark.parametrize("given", ["", "replay_buffer.zarr"])
+def test_a_real_robots_cameras_lie_beside_its_buffer(tmp_path, given):
+    source = write_zarr(tmp_path / "robot/replay_buffer.zarr", timestamp=1.7e9 + np.r_[0:4, 50:56] / 10)
+    shutil.rmtree(source / "data/img")
+    for episode, camera in np.ndindex(2, 2):
+        first = 100 * episode + 30 * camera
+        write_film(tmp_path / f"robot/videos/{episode}/{camera}.mp4", range(first, first + 20), first)
+    data = import_dataset(tmp_path / "robot" / given, tmp_path / "data")
+    assert (numbers(data[1].observations["camera_1"]).tolist(), data.schema.rate) == ([*range(130, 148, 3)], 10)

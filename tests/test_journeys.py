@@ -8,6 +8,7 @@ import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,9 +20,33 @@ from benchmarks.serving import served
 from examples import checkpoint, demo, fleet, recordings
 from plannable.cli.main import parse
 from plannable.runtime.progress import silent
+from plannable.service.tokens import digest, read_members
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+SAYS = {  # something that only a command which did its job prints
+    "Audit": "prediction (",
+    "Collect": "episodes: 4",
+    "Evaluate": "Success on 2 goals",
+    "Export": "columns: pixels",
+    "Fit": "Fitted memory",
+    "Import": "Imported 12 episodes and 492 frames",
+    "Inspect": "episodes: 12",
+    "Token": "",
+    "Train": "for 2 steps",
+}
+GIVES = {  # what must hold once a page's code has run
+    "README.md": lambda x: x.action.shape == (2,) and x.agent.decisions == 1,
+    "audit.md": lambda x: Path("audit.html").stat().st_size > 10_000 and Path("what-if.png").exists(),
+    "data.md": lambda x: np.array_equal(x.stored[0].actions, x.actions) and x.stored.schema.rate == 30,
+    "environments.md": lambda x: plannable.open_dataset("cart").action_space.choices == 2,
+    "loop.md": lambda x: len(x.ledger) == 1 and x.command.shape == (2,) and x.reward.shape == (8,),
+    "planning.md": lambda x: x.actions.shape == (1, 5, 2) and x.agent.status != "idle",
+    "safety.md": lambda x: x.command.shape == (2,) and x.robot.status != "fault",
+    "serving.md": lambda x: x.agent.decisions == 1 and x.state.latent.shape == (32,),
+    "uncertainty.md": lambda x: x.rollout.steps > 0 and len(x.tree) >= 3 and x.moment.distance >= 0,
+}
 
 pytestmark = pytest.mark.usefixtures("token_audit")
 
@@ -73,18 +98,20 @@ def test_commands_and_links_in_the_docs(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "plannable " in "".join(blocks(page, "sh"))], ids=lambda page: page.name
 )
-def test_commands_in_the_docs_run(page, room_model, tiny_data, tmp_path, monkeypatch):
+def test_commands_in_the_docs_run(page, room_model, room_data, tiny_data, tmp_path, monkeypatch):
     """At a tiny size. Those that need the hub, a download or several processes have tests of their own."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(room_model, "model")
-    shutil.copytree(tiny_data.path, "data")
+    plannable.write_dataset([room_data[index] for index in range(-12, 0)], "data")
     plannable.export_dataset(tiny_data, "recordings/log.h5")
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("plannable") and not re.search("lewm-pusht|pusht.zarr| serve ", line):
             command = tiny(parse(shlex.split(line, comments=True)[1:]))
             output = command.run(silent)
-            assert json.dumps(output) and command.summarise(output)
+            assert json.loads(json.dumps(output, allow_nan=False)).keys() == output.keys()
+            assert SAYS[type(command).__name__] in command.summarise(output)
             assert getattr(command, "out", None) is None or command.out.exists()
+            assert "token" not in output or digest(output["token"]) in read_members(command.tokens)
 
 
 def tiny(command):
@@ -97,10 +124,10 @@ def tiny(command):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_in_the_docs(page, room_model, tiny_data, tmp_path, monkeypatch):
+def test_python_in_the_docs(page, room_model, room_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(room_model, "model")
-    shutil.copytree(tiny_data.path, "data")
+    plannable.write_dataset([room_data[index] for index in range(-12, 0)], "data")
     monkeypatch.setattr("plannable.audit.repair.STEPS", 200)
     monkeypatch.setattr(
         plannable,
@@ -108,7 +135,7 @@ def test_python_in_the_docs(page, room_model, tiny_data, tmp_path, monkeypatch):
         functools.partial(lambda f, m, **_: f(m, transitions=16, steps=2), plannable.practise),
         raising=False,
     )
-    episode, model = tiny_data[0], plannable.load("model", "cpu")
+    episode, model = room_data[0], plannable.load("model", "cpu")
     frames, latent = episode.observations["pixels"], torch.zeros(1, 2)
     names = {"plannable": plannable, "model": model, "frames": frames[:26], "joints": episode.state[:26]}
     names |= {"actions": np.array(episode.actions[:25]), "observation": frames[0], "image": frames[0]}
@@ -124,3 +151,4 @@ def test_python_in_the_docs(page, room_model, tiny_data, tmp_path, monkeypatch):
     with served("model", "fleet") if page.name == "serving.md" else contextlib.nullcontext() as names["url"]:
         for block in blocks(page, "python"):
             exec(block, names)
+        assert GIVES[page.name](SimpleNamespace(**names))

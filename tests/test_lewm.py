@@ -1,6 +1,7 @@
 """Checkpoint import, against a forward pass that reads a LeWM state dict by its own names."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -108,13 +109,22 @@ def test_pickled_objects_and_other_architectures_are_refused(tmp_path):
 def test_a_hub_name_is_downloaded(tmp_path, cli, monkeypatch):
     folder, asked = write_checkpoint(tmp_path / "cache", lewm_weights()), []
 
-    def download(repo, name, repo_type=None):
+    def download(repo, name, repo_type=None, revision=None):
         asked.append(repo)
         return (folder / name).resolve(strict=True)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert cli("import", "some-lab/lewm-pusht", "--out", tmp_path / "model")["imported_from"] == "LeWM"
     assert set(asked) == {"some-lab/lewm-pusht"}
+
+
+def test_the_weights_of_a_training_run_import(tmp_path, cli):
+    folder = write_checkpoint(tmp_path / "run", lewm_weights())
+    shutil.copy((folder / "weights.pt").rename(folder / "weights_epoch_10.pt"), folder / "weights_epoch_9.pt")
+    assert cli("import", folder, "--out", tmp_path / "last")["weights_file"] == "weights_epoch_10.pt"
+    assert (
+        cli("import", folder / "weights_epoch_9.pt", "--out", tmp_path / "one")["weights_file"] == "weights_epoch_9.pt"
+    )
 
 
 @pytest.mark.parametrize("preset", ["lewm", "pldm"])

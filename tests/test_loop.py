@@ -1,9 +1,7 @@
 """The ledger, verification, updating, imagination and the agent for real robots, all in one process."""
 
 import sqlite3
-from concurrent.futures import Future
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,13 +9,11 @@ import pytest
 import plannable
 from benchmarks.learning import scores
 from examples.fleet import Windy
-from plannable import ActionSpace, Fleet, Ledger, PlannableError, RobotAgent, Trail, Transitions
+from plannable import Fleet, Ledger, PlannableError, Trail, Transitions
 from plannable.data.transitions import ANOMALOUS
 from plannable.envs.collection import play
 from plannable.envs.tworoom import WALL, TwoRoom
-from plannable.loop import robot as robots
 from plannable.loop.curation import curate
-from plannable.loop.interface import Decision, Profile
 from plannable.loop.verification import Atlas
 
 
@@ -172,82 +168,6 @@ def test_practice_teaches_an_untrained_prior(model):
     assert before < 0.2 < 0.6 < after
 
 
-class Scripted:
-    """A service whose plans aim at 10, and are ready only when the test says so."""
-
-    profile = Profile("encoder", ["x"], 1, 2, 1, ActionSpace((-20.0,), (20.0,)))
-
-    def __init__(self):
-        self.status, self.reports, self.jobs = "ok", [], []
-
-    def encode(self, observation):
-        return self.profile.at(np.zeros(1, np.float32))
-
-    def plan(self, state, goal, committed, previous, goal_is_whole):
-        if self.status == "away":
-            raise PlannableError("The server is away.")
-        return Decision(np.full((4, 1), 10.0), self.status, 0)
-
-    def submit(self, transitions):
-        self.reports.append(transitions.trails.actions.ravel().tolist())
-
-    def start(self, work, *arguments):
-        self.jobs.append((future := Future(), work, arguments))
-        return future
-
-    def finish(self):
-        future, work, arguments = self.jobs.pop()
-        try:
-            future.set_result(work(*arguments))
-        except PlannableError as error:
-            future.set_exception(error)
-
-
-@pytest.fixture
-def robot(monkeypatch):
-    service, clock = Scripted(), SimpleNamespace(now=0.0)
-    clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(robots, "time", clock)
-    monkeypatch.setattr(robots, "ThreadPoolExecutor", lambda workers: SimpleNamespace(submit=service.start))
-    return service, clock
-
-
-def chunk(agent, service, status=None):
-    """The next two actions, during which the plan comes back with `status`, or does not come back."""
-    actions = [float(agent.act(np.zeros(1))[0]) for _ in range(2)]
-    if status:
-        service.status = status
-        service.finish()
-    return actions, agent.status
-
-
-def test_absolute_actions_ramp_and_hold_their_last_target(robot):
-    service, clock = robot
-    agent = RobotAgent(service, rate=10, actions="absolute", max_change=1)
-    with pytest.raises(PlannableError, match="present one"):
-        agent.reset(0)
-    agent.reset(0, target=[3])
-    assert [chunk(agent, service, status) for status in ("ok", None, "ok", "away", "uncertain", "ok", "ok")] == [
-        ([3, 3], "idle"),
-        ([4, 5], "ok"),
-        ([5, 5], "late"),
-        ([5, 5], "late"),  # a plan that comes late is stale
-        ([5, 5], "fault"),
-        ([5, 5], "uncertain"),
-        ([6, 7], "ok"),
-    ]
-    assert service.reports[0] == [3, 3]
-    assert (agent.missed, clock.now) == (0, pytest.approx(1.3))
-    clock.now += 0.5
-    assert (chunk(agent, service), agent.missed) == (([7, 7], "late"), 1)  # that plan was for half a second ago
-
-
-def test_relative_actions_ramp_down_to_rest(robot):
-    agent = RobotAgent(service := robot[0], rate=10, actions="relative", max_change=4)
-    agent.reset(0)
-    assert [chunk(agent, service, status)[0] for status in ("ok", "away", "away")] == [[0, 0], [4, 8], [4, 0]]
-
-
 def test_a_fleet_distrusts_a_goal_that_it_has_never_seen(room_model, tmp_path, rng):
     here, there = TwoRoom().observe(np.array([[60.0, 150.0], [60.0, 100.0]]), 32, rng)
     with Fleet(room_model, tmp_path, device="cpu") as fleet:
@@ -261,17 +181,3 @@ def test_a_hold_does_not_make_a_known_place_look_unknown(room_model, tmp_path, r
         goals, holds = np.roll(states.latent, 1, 0), np.zeros((64, 5, 2), np.float32)
         direct, after_hold = ((fleet.plan(states, goals, chunk).status == "ok").mean() for chunk in (None, holds))
     assert after_hold > direct - 0.05 > 0.7
-
-
-def test_planning_one_chunk_ahead_reaches_a_goal(room_model, tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(robots, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda seconds: None))
-    with Fleet(room_model, tmp_path, device="cpu") as fleet:
-        agent, room = RobotAgent(fleet, rate=1000, actions="relative", max_change=0.7), TwoRoom()
-        state, goal = np.array([[[60.0, 150.0]], [[170.0, 120.0]]])
-        agent.reset(room.observe(goal, 32, rng)[0])
-        for _ in range(100):
-            state = room.step(state, agent.act(room.observe(state, 32, rng)[0])[None], rng)
-            agent._job[2].result()  # in a simulator, time can wait
-            if room.reached(state, goal)[0]:
-                break
-        assert room.reached(state, goal)[0]

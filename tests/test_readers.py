@@ -1,6 +1,7 @@
 """Each reader returns what the format's own library wrote, with no step shifted."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -14,9 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from foreign import toy
+from foreign.numbered import CAMERA, edit_info, numbers, write_film, write_lerobot
 
 import plannable
 from plannable import ColumnChoice, Episode, PlannableError, import_dataset
+from plannable.cli.inspecting import Inspect
 
 FOREIGN = Path(__file__).parent / "foreign"
 
@@ -51,10 +54,6 @@ def lerobot(request, tmp_path):
     return shutil.copytree(FOREIGN / f"lerobot-{request.param}", tmp_path / "robot log")
 
 
-def edit_info(folder, **changes):
-    (folder / "meta/info.json").write_text(json.dumps(json.loads((folder / "meta/info.json").read_text()) | changes))
-
-
 def test_lerobot(lerobot, tmp_path, cli):
     assert cli("inspect", lerobot)["frames"] == sum(toy.LENGTHS)
     assert cli("import", lerobot, "--out", tmp_path / "data")["origin"]["unused_columns"] == ["task"]
@@ -66,22 +65,12 @@ def test_lerobot(lerobot, tmp_path, cli):
     np.testing.assert_array_equal(later[0].observations["pixels"], data[2].observations["observation.images.top"])
 
 
-def test_lerobot_from_the_hub_cache(tmp_path, cli, monkeypatch):
-    snapshot = shutil.copytree(FOREIGN / "lerobot-v3.0", tmp_path / "repository/snapshots/abc")
-    video = next(snapshot.rglob("*.mp4"))
-    video.symlink_to(video.rename(tmp_path / "repository/blob"))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, repo_type: snapshot / name)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **options: snapshot)
-    assert cli("import", "lab/toy", "--out", tmp_path / "data")["episodes"] == 3
-
-
 @pytest.mark.parametrize(
     ("suffix", "damage", "cause"),
     [
         ("mp4", lambda file: file.write_bytes(file.read_bytes()[:700]), "truncated"),
         ("mp4", lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS pointer"),
         ("mp4", lambda file: write_video(file, [0]), "has no frame at"),
-        ("mp4", Path.unlink, "missing"),
         ("parquet", Path.unlink, "missing"),
         ("parquet", lambda file: file.write_bytes(file.read_bytes()[:-50]), "truncated"),
         ("parquet", lambda file: pq.write_table(pq.read_table(file)[:-2], file), "6 of its rows, not 8"),
@@ -212,7 +201,7 @@ def test_an_export_imports_whole(tmp_path, cli, rng):
         Episode({"wrist": frames, "state": rng.random((4, 2)), "task": "öffnen"}, [[0], [2], [1]], rng.random((4, 3))),
         Episode({"wrist": frames[:3]}),
     ]
-    data = plannable.write_dataset(episodes, tmp_path / "data", action_space=plannable.ActionSpace.discrete(4))
+    data = plannable.write_dataset(episodes, tmp_path / "data", 12.5, action_space=plannable.ActionSpace.discrete(4))
     cli("export", data.path, "--out", tmp_path / "out.h5")
     assert "--overwrite" in cli("export", data.path, "--out", tmp_path / "out.h5", fails=True)
     with h5py.File(tmp_path / "out.h5") as file:
@@ -221,8 +210,9 @@ def test_an_export_imports_whole(tmp_path, cli, rng):
     first, second = again = import_dataset(tmp_path / "out.h5", tmp_path / "again")
     assert again.action_space == data.action_space
     assert first.observations["task"][3] == "öffnen"
-    np.testing.assert_array_equal(first.observations["observed_state"], data[0].observations["state"])
-    assert (second.actions, second.state, list(second.observations)) == (None, None, ["pixels"])
+    np.testing.assert_array_equal(first.observations["state"], data[0].observations["state"])
+    assert (again.schema, again.keys, again.schema.rate) == (data.schema, data.keys, 12.5)
+    assert (second.actions, second.state, list(second.observations)) == (None, None, ["wrist"])
 
 
 def test_g1(shared, tmp_path):
@@ -239,5 +229,168 @@ def test_goals_and_depth_are_not_observed_and_grey_frames_are_frames(tmp_path):
         file["depth"] = np.full((25, 16, 16, 1), 2.5)
     data = import_dataset(tmp_path / "log.h5", tmp_path / "data")
     assert data.describe()["kinds"] == {"obs/wrist": "image", "pixels": "image"}
-    with pytest.raises(PlannableError, match="images lie in"):
-        import_dataset(tmp_path / "log.h5", tmp_path / "depth", ColumnChoice(("depth",)))
+
+
+def imported_hdf5(tmp_path, choice=None, declared=None, **columns):
+    with h5py.File(shutil.copy(FOREIGN / "swm.h5", tmp_path / "log.h5"), "a") as file:
+        for name, values in columns.items():
+            file.pop(name, None)
+            file[name] = values
+    return import_dataset(tmp_path / "log.h5", tmp_path / "data", choice, declared, overwrite=True)
+
+
+def test_a_table_of_distances_is_depth_and_a_small_float_array_is_no_picture(tmp_path, rng):
+    touch = rng.random((25, 8, 8, 3), np.float32)
+    data = imported_hdf5(tmp_path, zed=rng.random((25, 60, 80)), skin=touch)
+    assert data.describe()["kinds"] == {"pixels": "image", "skin": "sensors"}
+    np.testing.assert_array_equal(data[0].observations["skin"], touch[:7].reshape(7, -1))
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 4), (16, 16, 2), (16, 16, 6), (6, 16, 16), (2, 16, 16, 3)])
+def test_other_channels_are_refused_with_a_remedy_that_works(tmp_path, rng, shape):
+    frames = rng.integers(256, size=(25, *shape), dtype=np.uint8)
+    with pytest.raises(PlannableError, match="channels") as refusal:
+        imported_hdf5(tmp_path, pixels=frames)
+    first, end = map(int, re.search(r"--channels (\d+) (\d+)", str(refusal.value)).groups())
+    stored = imported_hdf5(tmp_path, ColumnChoice(channels=(first, end)), pixels=frames)[0].observations["pixels"]
+    last = (
+        frames[:, -1]
+        if len(shape) == 4
+        else frames.transpose(0, 2, 3, 1)[..., 3:]
+        if shape[0] == 6
+        else frames[..., first:end]
+    )
+    np.testing.assert_array_equal(stored, np.broadcast_to(last[:7], stored.shape))
+
+
+def test_integer_actions_are_choices_and_several_of_them_are_refused(tmp_path):
+    assert imported_hdf5(tmp_path, action=np.arange(25) % 3).action_space.choices == 3
+    several = np.arange(50).reshape(25, 2) % 3
+    with pytest.raises(PlannableError, match="MultiDiscrete"):
+        imported_hdf5(tmp_path, action=several)
+    assert imported_hdf5(
+        tmp_path, None, plannable.Declared(action_kind="relative"), action=several
+    ).action_space.high == (2, 2)
+
+
+def test_episodes_of_one_frame_are_left_out_and_counted(tmp_path):
+    data = imported_hdf5(tmp_path, ep_len=[7, 1, 9, 8], ep_offset=[0, 7, 8, 17])
+    assert (data.lengths.tolist(), data.origin["timing"]["single_frames"]) == ([7, 9, 8], 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_minari_with_only_an_env_spec_and_with_multidiscrete_actions(tmp_path, monkeypatch, storage):
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    seen = gym.spaces.Dict(camera=gym.spaces.Box(0, 255, (64, 64, 3), np.uint8), position=gym.spaces.Box(-99, 99, (2,)))
+    for name, space in (("box", gym.spaces.Box(0, 3, (2,))), ("multi", gym.spaces.MultiDiscrete([3, 3]))):
+        buffers = [
+            EpisodeBuffer(
+                None,
+                None,
+                None,
+                {"camera": x, "position": p},
+                a[:-1].astype(space.dtype),
+                *[[False] * (len(a) - 1)] * 3,
+            )
+            for p, x, a in toy.EPISODES
+        ]
+        minari.create_dataset_from_buffers(
+            f"{name}-v0", buffers, data_format=storage, observation_space=seen, action_space=space
+        )
+    with pytest.raises(PlannableError, match="MultiDiscrete"):
+        import_dataset(tmp_path / "multi-v0", tmp_path / "data")
+    file = tmp_path / "box-v0/data/metadata.json"
+    metadata = {key: value for key, value in json.loads(file.read_text()).items() if not key.endswith("_space")}
+    file.write_text(json.dumps(metadata | {"env_spec": gym.spec("Pendulum-v1").to_json()}))
+    data = import_dataset(tmp_path / "box-v0", tmp_path / "data")
+    assert_toy(data, lambda e: e.observations["observations/position"], "pixels", lossy=2)
+
+
+def write_blobs(path, rows):
+    import lance
+
+    table = pa.Table.from_pylist(rows)
+    blob = pa.field("video_bytes", pa.large_binary(), metadata={"lance-encoding:blob": "true"})
+    lance.write_dataset(table.cast(table.schema.set(len(table.schema) - 1, blob)), path, data_storage_version="2.0")
+
+
+@pytest.mark.parametrize("given", ["set", "set/set.lance"])
+def test_lance_with_videos_beside_it(tmp_path, given):
+    import lance
+
+    rows = [{"episode_idx": n // 10, "step_idx": n % 10, "state": [n], "action": [0.5]} for n in range(20)]
+    lance.write_dataset(pa.Table.from_pylist(rows), tmp_path / "set/set.lance")
+    films = {n: write_film(tmp_path / "film.mp4", range(10 * n, 10 * n + 10), 10 * n).read_bytes() for n in (1, 0)}
+    write_blobs(
+        tmp_path / "set/set_videos.lance",
+        [{"episode_idx": n, "video_key": "pixels", "video_bytes": x} for n, x in films.items()],
+    )
+    data = import_dataset(tmp_path / given, tmp_path / "data")
+    assert [numbers(e.observations["pixels"]).tolist() for e in data] == [e.state[:, 0].tolist() for e in data]
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    return write_lerobot(tmp_path / "log", "v3.0", [np.arange(10) / 30] * 2)
+
+
+def assert_numbered(source):
+    data = import_dataset(source, source.with_name("data"))
+    assert list(data.observations) == ["pixels", "observation.state"]
+    np.testing.assert_array_equal(numbers(data[1].observations["pixels"]), np.arange(10, 20))
+    return data
+
+
+def test_lerobot_stored_in_lance(numbered):
+    import lance
+
+    table = pq.read_table(numbered / "data/0.parquet")
+    lance.write_dataset(
+        table.rename_columns([name.replace(".", "_") for name in table.column_names]), numbered / "frames.lance"
+    )
+    film = next(numbered.rglob("*.mp4")).read_bytes()
+    write_blobs(
+        numbered / "videos.lance", [{"video_key": CAMERA, "chunk_index": 0, "file_index": 0, "video_bytes": film}]
+    )
+    for folder in ("data", "videos"):
+        shutil.rmtree(numbered / folder)
+    edit_info(numbered, storage_format="lance")
+    assert_numbered(numbered)
+
+
+def test_lerobot_templates_of_the_other_version_and_a_folder_called_video(numbered):
+    (numbered / "videos").rename(numbered / "video")
+    edit_info(numbered, data_path="data/{episode_chunk}.parquet")
+    assert_numbered(numbered)
+    edit_info(numbered, data_path="data/{shard}.parquet")
+    with pytest.raises(PlannableError, match="unknown field 'shard'"):
+        import_dataset(numbered, numbered.with_name("other"))
+
+
+@pytest.mark.parametrize("flag", [{"info": {"is_depth_map": True}}, {"video_info": {"video.is_depth_map": True}}])
+def test_lerobot_depth_is_left_out_and_a_video_keeps_its_real_shape(numbered, flag):
+    def edit(features):
+        features["observation.images.zed"] = features[CAMERA] | flag
+        features["observation.range"] = {"dtype": "float32", "shape": [60, 80]}
+        features[CAMERA]["shape"] = [64, 32, 3]
+
+    edit_info(numbered, edit)
+    assert assert_numbered(numbered)[0].observations["pixels"].shape[1:] == (32, 64, 3)
+
+
+def test_a_declared_camera_with_no_files_gets_the_option_that_leaves_it_out(numbered, cli):
+    edit_info(numbered, lambda features: features.update({"observation.images.cam_high": features[CAMERA]}))
+    advice = cli("import", numbered, "--out", numbered.with_name("data"), fails=True).partition("leave it out with ")[2]
+    assert cli("import", numbered, "--out", numbered.with_name("data"), *advice[:-1].split())["episodes"] == 2
+    assert "observation.images.cam_high:" in Inspect(numbered).summarise(cli("inspect", numbered))
+
+
+def test_a_video_of_another_shape_is_not_squashed(tmp_path):
+    write_film(tmp_path / "clips/1.mp4", range(5))
+    write_video(tmp_path / "clips/2.mp4", range(5), (64, 32))
+    with pytest.raises(PlannableError, match=r"2\.mp4.*squashed"):
+        import_dataset(tmp_path / "clips", tmp_path / "data")

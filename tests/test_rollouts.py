@@ -24,7 +24,12 @@ def frame(x, y):
 def test_each_trajectory_stops_at_its_first_event():
     latents = torch.arange(1.0, 5).view(1, 4, 1) * torch.tensor([0.1, 1, -1, 1, 1]).view(5, 1, 1)
     doubt = torch.tensor([[0, 0, 0, 0]] * 3 + [[0, 2, 2, 2], [0, 0, 0, 2]]).float()
-    rollout = Trace(latents, doubt, torch.ones(5, 4)).cut(lambda z: z[..., 0] >= 2, lambda z: z[..., 0] <= -3, 0.5)
+    before = torch.cat([0 * latents[:, :1], latents[:, :-1]], 1)
+    band = Trace(before, latents, doubt, torch.ones(5, 4)).cut(None, lambda z: (z[..., 0] - 1.5).abs() < 0.2, 0.5)
+    assert (band.stop[1], band.steps[1]) == ("constraint", 2)  # which no chunk ends in
+    rollout = Trace(before, latents, doubt, torch.ones(5, 4)).cut(
+        lambda z: z[..., 0] >= 2, lambda z: z[..., 0] <= -3, 0.5
+    )
     assert rollout.stop.tolist() == ["horizon", "goal", "constraint", "uncertain", "goal"]
     assert rollout.steps.tolist() == [4, 2, 3, 1, 2]
     assert rollout.latents[..., 0].isfinite().sum(1).tolist() == rollout.steps.tolist()

@@ -1,5 +1,6 @@
-import math
+from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -9,8 +10,6 @@ from plannable.data.corpus import Corpus
 from plannable.envs.maze import Maze, route_steps
 from plannable.evaluation.suites import make_suite
 from plannable.model.routes import Routes
-from plannable.runtime.progress import silent
-from plannable.training.selection import choose_planning
 from plannable.training.table import LatentTable
 
 
@@ -41,9 +40,8 @@ def test_far_goals_lie_beyond_any_rollout_and_any_episode(rng):
     assert route_steps(before, states).max() <= 2.5
 
 
-def test_fit_chooses_a_planner_from_trials(room_model):
-    chosen = plannable.load(room_model).record["planning"]
-    assert chosen["imagined_success"][f"{chosen['planner']} with {chosen['cost']}"] >= 0.9
+def test_the_planner_that_fit_chooses_really_reaches_goals(room_model):
+    assert plannable.evaluate(room_model, "tworoom", "detour", goals=30, seed=3).success.value >= 0.9
 
 
 def test_the_prior_proposes_useful_plans(room_model):
@@ -52,13 +50,41 @@ def test_the_prior_proposes_useful_plans(room_model):
     assert plannable.evaluate(room_model, "tworoom", "hard", planner="guided", goals=12).success.value >= 0.75
 
 
-def test_with_little_data_the_default_keeps_to_the_prior(room_model, room_data):
-    model, corpus = plannable.load(room_model, "cpu"), Corpus.open(room_data)
-    held = LatentTable.encode(model, corpus.select(range(20)))
-    for episodes, planner in ((6, "guided"), (50, "guided_hierarchical"), (250, "hierarchical")):
-        train = LatentTable.encode(model, corpus.select(range(20, 20 + episodes)))
-        assert choose_planning(model, train, held, math.inf, silent)["planner"] == planner
-    assert plannable.evaluate(model, "tworoom", "detour", planner="guided_hierarchical", goals=20).success.value >= 0.9
+def test_with_little_data_the_default_beats_a_free_search(room_data, tmp_path):
+    data = plannable.write_dataset([room_data[index] for index in range(40)], tmp_path / "data")
+    model = plannable.train(data, tmp_path / "model", plannable.TrainConfig(steps=300, batch=64), device="cpu")
+    default, free = (plannable.evaluate(model, "tworoom", "detour", planner=x, goals=40).success for x in (None, "cem"))
+    assert default.value >= max(0.7, free.value)
+
+
+class Puck(gym.Env):
+    """A force moves a mass, of which only the position shows."""
+
+    observation_space, action_space = gym.spaces.Box(-99, 99, (1,)), gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.speed = self.np_random.uniform(-3, 3, 1), 0.0
+        return np.float32(self.place), {}
+
+    def step(self, action):
+        self.speed = 0.98 * self.speed + 0.01 * action
+        self.place = self.place + self.speed
+        return np.float32(self.place), 0.0, False, False, {}
+
+
+def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
+    data = plannable.collect(Puck(), tmp_path / "data", 100, steps=60)
+    config = plannable.TrainConfig(steps=200, batch=64)
+    blind, seeing = (plannable.train(data, tmp_path / str(n), replace(config, history=n), device="cpu") for n in (1, 2))
+    assert seeing.record["held_out"]["error"] < blind.record["held_out"]["error"] / 3
+    assert plannable.evaluate(seeing, Puck(), "go25", goals=20).success.value >= 0.9
+    # Refusal is calibrated on starts that have their history, so its limit is tight around those.
+    table = LatentTable.encode(seeing, Corpus.open(data).seen_in(seeing.record)[1])
+    rows = table.windows(7, 4096)
+    state, chunks = table.state(rows[:, :2]), table.chunks(rows[:, 1:-1])
+    ratios = seeing.signal_ratios(state, chunks, seeing.predict(state, chunks)).amax(1).quantile(0.995, 0)
+    assert ratios[1].item() == pytest.approx(1 / 1.5, rel=0.05)
 
 
 def test_former_routes_join_only_what_new_data_leaves_apart():

@@ -1,12 +1,15 @@
 import asyncio
 import base64
+import contextlib
 import http.client
 import io
 import json
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -59,12 +62,13 @@ def test_a_client_drives_and_reports_without_torch(url):
     program = f"""
 import sys, numpy as np, plannable
 client = plannable.Client({url!r}, contributor="no torch")
+frames = np.array({FRAMES[:12].tolist()}, np.uint8)
 for agent in (client.agent(), plannable.RobotAgent(client, rate=1000, actions="relative")):
-    agent.reset(np.zeros((9, 9, 3), np.uint8))
-    [agent.act(np.zeros((9, 9, 3), np.uint8)) for _ in range(11)]
+    agent.reset(frames[-1])
+    [agent.act(frame) for frame in frames[:11]]
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-"], input=program, text=True, check=True)
     assert {row["name"]: row["transitions"] for row in Client(url).describe()["contributors"]}["no torch"] >= 2
 
 
@@ -148,12 +152,37 @@ def test_tokens_name_contributors_and_updating_is_a_right(room_model, tmp_path, 
             with pytest.raises(PlannableError, match="may not change"):
                 change()
         assert "too few" in Client(url, admin).exclude("arm")["reason"]
-        agent = plannable.RobotAgent(client, rate=200, actions="absolute")
-        agent.reset(FRAMES[1], target=[0.5, 0.5])
+        agent = plannable.RobotAgent(client, rate=200, actions="relative")
+        agent.reset(FRAMES[1])
     actions = [agent.act(FRAMES[0]) for _ in range(10)]
     agent._job[2].exception()
-    np.testing.assert_array_equal([*actions, agent.act(FRAMES[0])], np.full((11, 2), 0.5))
+    np.testing.assert_array_equal([*actions, agent.act(FRAMES[0])], np.zeros((11, 2)))
     assert (agent.status, type(agent.fault)) == ("fault", Unavailable)
+
+
+def test_stalled_uploads_keep_nobody_out(url):
+    address, client = urlsplit(url), Client(url)
+    head = f"POST /plan HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
+    with contextlib.ExitStack() as stack:
+        for framing in ("Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n", f"Content-Length: {32 << 20}\r\n\r\n{{") * 9:
+            stack.enter_context(socket.create_connection((address.hostname, address.port))).sendall(
+                (head + framing).encode()
+            )
+        state = client.encode(FRAMES[0])
+        assert client.plan(state, state.latent).actions.shape[1:] == (2,)
+
+
+def test_a_served_plan_keeps_to_the_limits_that_it_is_given(url):
+    client = Client(url)
+    decision = client.plan(
+        client.encode(FRAMES[0]),
+        client.encode(FRAMES[1]).latent,
+        last_action=np.float32([1, -1]),
+        max_change=np.float32([0.1, 0.2]),
+    )
+    changes = np.abs(np.diff([[1, -1], *decision.actions], axis=0))
+    assert changes.any()
+    assert (changes <= np.float32([0.1, 0.2])).all()
 
 
 def test_kills_lose_and_double_nothing(room_model):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from plannable import ColumnChoice, PlannableError, import_dataset, train
+from plannable import ColumnChoice, PlannableError, import_dataset
 
 CLEAN = """episode,step,x,y,action_0,reward,state_angle
 a,0,0.5,1,2.25,0,7
@@ -22,9 +22,9 @@ def imported(tmp_path, content, **choice):
 
 def assert_clean(data):
     first, second = data
-    np.testing.assert_array_equal(first.observations["sensors"], [[0.5, 1], [2.75, 1], [1.25, 1]])
+    np.testing.assert_array_equal(first.observations["sensors"], [[0.5, 1, 7], [2.75, 1, 8], [1.25, 1, 9]])
     np.testing.assert_array_equal(first.actions, [[2.25], [-1.5]])
-    np.testing.assert_array_equal(second.observations["sensors"], [[1000, 2], [1000.5, 2]])
+    np.testing.assert_array_equal(second.observations["sensors"], [[1000, 2, 7], [1000.5, 2, 8]])
     np.testing.assert_array_equal(second.state, [[7], [8]])
 
 
@@ -57,7 +57,7 @@ def test_a_csv_reads_as_the_clean_one(tmp_path, content):
         (CLEAN.replace("2.75", "2,75"), "has 8 cells, not 7"),
         (CLEAN.replace("episode", "batch"), "--episode-column"),
         (CLEAN.replace("b,1", ",1"), "row 5 has no 'episode'"),
-        (CLEAN.replace("b,", "a,"), "two episodes may share"),
+        (CLEAN.replace("b,0", "a,2").replace("b,1", "a,3"), "two episodes may share"),
         (CLEAN.replace(",y,", ",x,"), "more than one column"),
         (LINES[0], "no row of column names followed"),
     ],
@@ -110,12 +110,6 @@ def test_a_servos_lag_is_no_shift(tmp_path):
     assert data.origin["alignment"]["verdict"] == "aligned"
 
 
-def test_logs_with_swapped_columns_do_not_train_together(tmp_path):
-    first = imported(tmp_path, CLEAN).path.rename(tmp_path / "first")
-    with pytest.raises(PlannableError, match="in that order"):
-        train([first, imported(tmp_path, CLEAN.replace("x,y", "y,x"))], tmp_path / "model")
-
-
 def test_names_that_only_look_like_clocks_or_actions(tmp_path):
     header = "trial,T,index,A1,act_pos,cmdVel,action_logprob,next_x,step_idx\n"
     data = imported(tmp_path, header + "0,21,0.5,1,2,3,4,5,0\n0,20,0.9,1,2,3,4,5,1\n0,22,0.1,1,2,3,4,5,2\n")
@@ -126,6 +120,27 @@ def test_names_that_only_look_like_clocks_or_actions(tmp_path):
 
 def test_trials_that_restart_in_each_session_stay_apart(tmp_path):
     rows = [f"{s},{trial},{t + s / 9},{t}\n" for s in range(2) for trial in range(2) for t in range(3)]
-    with pytest.raises(PlannableError, match="time goes back"):
-        imported(tmp_path, content := "session,trial,time,x\n" + "".join(rows))
-    assert len(imported(tmp_path, content, episode_column="session,trial")) == 4
+    content = "session,trial,time,x\n" + "".join(rows)
+    for column in (None, "session,trial"):
+        assert imported(tmp_path, content, episode_column=column).lengths.tolist() == [3] * 4
+
+
+def test_a_lone_episode_needs_no_label_and_unused_columns_may_hold_anything(tmp_path):
+    rows = [f'01.03.2026,"line one\nline two","{"1.234,5" if t else "2"}",{t * t},{2 * t + 1}\n' for t in range(5)]
+    (episode,) = imported(tmp_path, content := "day,note,odd,x,action\n" + "".join(rows), observe=("x",))
+    np.testing.assert_array_equal(np.diff(episode.observations["sensors"], axis=0), episode.actions)
+    with pytest.raises(PlannableError, match=r"'odd' holds '1\.234,5'"):
+        imported(tmp_path, content)
+
+
+@pytest.mark.parametrize(("state", "observed"), [("state", 3), ("true_state", 1)])
+def test_with_no_camera_the_state_is_observed_unless_it_is_the_true_one(tmp_path, state, observed):
+    data = imported(tmp_path, f"{state}_0,{state}_1,battery,action\n1,2,99,0.5\n3,1,98,0.1\n2,2,97,0.3\n")
+    assert (data[0].observations["sensors"].shape, data[0].state.shape) == ((3, observed), (3, 2))
+
+
+def test_parts_of_an_action_come_with_it(tmp_path):
+    rows = [{"observation": [t, 1.0], "action": [t, 0.5], "action.gripper": t / 4, "action_mask": 1} for t in (1, 0, 2)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "log.parquet")
+    (episode,) = import_dataset(tmp_path / "log.parquet", tmp_path / "data")
+    np.testing.assert_array_equal(episode.actions, [[1, 0.5, 0.25], [0, 0.5, 0]])

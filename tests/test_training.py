@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.signal
 import torch
 from scipy.integrate import quad
 
@@ -13,6 +15,8 @@ import plannable
 from plannable import Episode, FitConfig, PlannableError, TrainConfig
 from plannable.data.corpus import Corpus
 from plannable.training.building import build_model
+from plannable.training.loop import Trainer
+from plannable.training.monitor import spot_check
 from plannable.training.objectives import OBJECTIVES, random_shift
 from plannable.training.regularisers import random_directions, sigreg
 
@@ -98,10 +102,68 @@ def test_collapse_and_divergence_fail_loudly(tiny_data, tmp_path, rng):
     assert [path.name for path in tmp_path.iterdir()] == ["still"]
 
 
-def test_a_time_budget_ends_the_run(tiny_data, tmp_path):
-    model = plannable.train(tiny_data, tmp_path / "model", TrainConfig(minutes=0.03, batch=8, history=2))
-    assert model.record["curve"][-1]["done"] == 1
-    assert "reach" in plannable.load(tmp_path / "model").fitted
+def test_a_time_budget_ends_the_run(tiny_data, tmp_path, monkeypatch):
+    """On a clock that advances only when it is read, so that the machine's speed plays no part."""
+    for minutes in (1, 2):
+        ticks = itertools.count()
+        monkeypatch.setattr(time, "monotonic", lambda ticks=ticks: next(ticks) / 4)
+        model = plannable.train(tiny_data, tmp_path / str(minutes), TrainConfig(minutes=minutes, batch=8, history=2))
+        assert 0.7 * 60 * minutes < time.monotonic() < 1.05 * 60 * minutes
+        assert "reach" in model.fitted
+
+
+def test_a_run_of_given_steps_does_not_depend_on_the_clock(room_data, tmp_path, monkeypatch):
+    data = plannable.write_dataset([room_data[index] for index in range(24)], tmp_path / "data")
+    quick = plannable.train(data, tmp_path / "quick", replace(QUICK, steps=30), device="cpu")
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: 1000.0 * next(ticks))
+    slow = plannable.train(data, tmp_path / "slow", replace(QUICK, steps=30), device="cpu")
+    torch.testing.assert_close(slow.state_dict(), quick.state_dict(), rtol=0, atol=0)
+    assert slow.record["planning"] == quick.record["planning"]
+
+
+def test_overfitting_rolls_back_to_the_best_weights(tiny_data, tmp_path, monkeypatch):
+    """The held-out error is made to fall and then rise, while the training error stays low."""
+    errors, weights, restored, ticks = iter([1.0, 0.6, 0.4, 0.9, 0.3]), [], [], itertools.count()
+    restore = Trainer.restore
+
+    def measured(model, corpus, count):
+        if len(corpus) > 5:
+            return spot_check(model, corpus, count) | {"error": 0.01}
+        weights.append(model.predictor.position.detach().clone())
+        return spot_check(model, corpus, count) | {"error": next(errors)}
+
+    def restoring(trainer, state):
+        restore(trainer, state)
+        restored.append(trainer.objective.model.predictor.position.detach().clone())
+
+    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 4)
+    monkeypatch.setattr("plannable.training.job.spot_check", measured)
+    monkeypatch.setattr(Trainer, "restore", restoring)
+    monkeypatch.setattr("plannable.training.job.Job.finish", lambda job, clock: None)
+    model = plannable.train(tiny_data, tmp_path / "model", TrainConfig(minutes=2, batch=8), device="cpu")
+    assert [point["error"] for point in model.record["curve"]] == [1.0, 0.6, 0.4, 0.3]
+    assert [torch.equal(restored[0], each) for each in weights] == [False, False, True, False, False]
+
+
+def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, token_audit):
+    actions = rng.normal(size=(30_000, 1))
+    places = scipy.signal.lfilter([0, 1], [1, -0.98], np.append(actions, 0))[:, None]
+    data = plannable.write_dataset([Episode({"x": places}, actions)], tmp_path / "data")
+    plannable.train(data, tmp_path / "model", TrainConfig(steps=60, batch=32), device="cpu")
+    model = plannable.fit(tmp_path / "model", data, FitConfig(steps=5, frames=10_000), device="cpu")
+    assert (model.record["held_out"]["error"] < 0.3, len(model.part("memory"))) == (True, 10_000)
+    case = plannable.run_audit(model, data).case
+    assert (case.is_unseen, case.held.corpus.starts.tolist()) == (True, [27_001])
+
+
+def test_a_window_is_shifted_as_a_whole():
+    torch.manual_seed(0)
+    images = torch.zeros(400, 9, 9, 3, dtype=torch.uint8)
+    images[:, 4, 4, 1] = 255
+    places = random_shift(images, 2, frames=4).nonzero()[:, 1:3].view(100, 4, 2)
+    assert (places == places[:, :1]).all()
+    assert len(places[:, 0].unique(dim=0)) > 20
 
 
 def test_fit_keeps_the_weights_and_holds_out_unseen_episodes(room_model, room_data, tmp_path):

@@ -64,7 +64,7 @@ class Case:
         make_cost(cost, model)
         world = None if env is None else make_world(model, env, suite, seed)
         span = model.action_block * (model.config.predictor.history + 1)
-        seen, unseen = corpus.partition(model.record.get("train_keys", ()))
+        seen, unseen = corpus.seen_in(model.record)
         if len(seen) and (unseen.lengths > span).any():
             train, held, is_unseen = seen, unseen, True
         else:

@@ -13,10 +13,10 @@ from plannable.audit.case import Case
 from plannable.audit.finding import Finding
 from plannable.audit.pools import Pool
 from plannable.audit.twists import Twist, plane_through, random_twist
-from plannable.planning.agent import Agent
 from plannable.planning.costs import Cost
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.sampling import CEM
+from plannable.policy.agent import Agent
 from plannable.runtime.errors import DistortedHandOff
 
 BUDGETS = (1e-4, 1e-3, 1e-2, 1e-1)  # of displacement, as shares of E‖z‖²

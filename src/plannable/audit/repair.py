@@ -12,10 +12,10 @@ from plannable.model.anchors import probe_points
 from plannable.model.distances import DistanceHead
 from plannable.model.layers import mlp
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
 from plannable.planning.costs import make_cost
 from plannable.planning.guard import Chart, Similarity, check_networks
 from plannable.planning.planners import Planning, defaults
+from plannable.policy.agent import Agent
 from plannable.runtime.errors import DistortedHandOff, require
 from plannable.runtime.progress import silent
 from plannable.training.budget import Budget

@@ -14,7 +14,7 @@ from plannable.evaluation.statistics import Estimate, rate
 from plannable.evaluation.suites import SUITES, Suite, make_suite
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
+from plannable.policy.agent import Agent
 from plannable.runtime.progress import silent
 
 GOALS = 32  # of a closed loop

@@ -36,7 +36,7 @@ class Audit(Command):
         from plannable.runtime.files import check_no_file
 
         if self.out:
-            check_no_file(self.out, self.overwrite)
+            check_no_file(self.out, self.overwrite, [self.model, *self.data])
         audit = run_audit(
             self.model,
             self.data,

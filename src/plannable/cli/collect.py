@@ -39,10 +39,12 @@ class Collect(Command):
     def run(self, progress: Progress) -> Output:
         from plannable.envs.collection import collect
         from plannable.envs.registry import make_simulator
+        from plannable.runtime.files import DATASET, check_free
 
         require(
             sum(map(bool, (self.policy, self.demos, self.explore))) < 2, "Give one of --policy, --demos and --explore."
         )
+        check_free(self.out, DATASET, self.overwrite, [self.demos, self.explore])
         env: Any = self.env
         script = None
         if self.demos:
@@ -54,7 +56,7 @@ class Collect(Command):
             env = PushT(Demonstrations.of(logged_motion(self.demos)))
         if self.explore:
             from plannable.model.checkpoint import load
-            from plannable.planning.exploring import exploring
+            from plannable.policy.exploring import exploring
 
             script = exploring(load(self.explore), make_simulator(env))
         return collect(

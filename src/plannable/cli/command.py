@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from plannable.data.schema import Schema
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.progress import Progress
 
@@ -26,7 +27,7 @@ class Command:
         raise NotImplementedError
 
     def summarise(self, output: Output) -> str:
-        return outline(output)
+        return described(output)
 
     def status(self, output: Output) -> int:
         """To exit with."""
@@ -44,10 +45,16 @@ def imported(option: str, name: str) -> Any:
     return function
 
 
+def described(output: Output) -> str:
+    """An outline, in which a schema is told in words."""
+    text = outline({key: value for key, value in output.items() if key != "schema"})
+    return f"{text}\n{Schema.from_json(output['schema']).summary()}" if "schema" in output else text
+
+
 def outline(content: Mapping[str, Any], indent: str = "") -> str:
     lines = []
     for key, value in content.items():
-        label = f"{indent}{key.replace('_', ' ')}:"
+        label = f"{indent}{key}:"
         nested = isinstance(value, Mapping) and value
         lines.append(f"{label}\n{outline(value, indent + '  ')}" if nested else f"{label} {brief(value)}")
     return "\n".join(lines)

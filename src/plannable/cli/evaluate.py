@@ -40,7 +40,7 @@ class Evaluate(Command):
         from plannable.runtime.files import check_no_file, write_json
 
         if self.out:
-            check_no_file(self.out, self.overwrite)
+            check_no_file(self.out, self.overwrite, [self.model, self.data])
         output = evaluate(
             self.model,
             self.env,

@@ -1,5 +1,6 @@
 """The `plannable` command. Each subcommand's file imports the library only when it runs."""
 
+import io
 import json
 import os
 import sys
@@ -20,7 +21,7 @@ from plannable.cli.inspecting import Inspect
 from plannable.cli.serve import Serve
 from plannable.cli.token import Token
 from plannable.cli.train import Train
-from plannable.runtime.errors import PlannableError
+from plannable.runtime.errors import PlannableError, is_out_of_memory
 
 COMMANDS: dict[str, Any] = {
     "demo": Demo,
@@ -49,14 +50,24 @@ def parse(arguments: Sequence[str] | None) -> Command:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     as_json = "--json" in (arguments or sys.argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows has no κ
+            stream.reconfigure(errors="backslashreplace")
     try:
         command = parse(arguments)
         from plannable.cli.progress import progress_display
+        from plannable.runtime.allocator import keep_freed_memory
 
+        if arguments is None:  # the process is ours
+            keep_freed_memory()
         with progress_display() as progress:
             result = command.run(progress)
-    except (PlannableError, OSError, MemoryError) as error:
-        _fail(as_json, str(error) or "Out of memory. Lower --batch or --image-size.", 1)
+    except (PlannableError, OSError) as error:
+        _fail(as_json, str(error), 1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(as_json, "Out of memory. Lower --batch, --image-size, --width or --goals, or use another --device.", 1)
     except KeyboardInterrupt:
         _fail(as_json, "Interrupted. Finished output is intact, and `train --resume` continues a run.", 130)
     else:

@@ -1,25 +1,27 @@
 """Which of a source's columns become observations, actions and a logged state."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
 from plannable.data.episode import PIXELS, SENSORS
-from plannable.data.modalities import is_image
-from plannable.data.readers.source import TEXT, Source
+from plannable.data.modalities import words
+from plannable.data.readers.source import Feature, Source
+from plannable.data.schema import ActionDimension, Field, Schema
 from plannable.runtime.errors import require
 
 ACTION_PARTS = re.compile(r"(?i:actions?|cmd|command|ctrl)([\W_\dA-Z].*|[xyz])?|(?i:act|control)_?\d+|[au]_?\d+|u")
-NOT_ACTIONS = {"logprob", "prob", "noise", "mode", "mask", "pad"}
+NOT_ACTIONS = {"logprob", "prob", "noise", "mode", "mask", "pad", "prev", "previous", "raw", "original", "mean", "std"}
 NOT_SENSED = {  # words of a name that mark bookkeeping, or what a robot could not know at that moment
     *("goal", "next", "reward", "rewards", "return", "discount", "done", "success", "seed"),
-    *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "sec", "nanosec"),
+    *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "sec", "nanosec", "nsec", "nsecs"),
 }
 
-Shapes = Mapping[str, tuple[int, ...]]
+Features = Mapping[str, Feature]
 
 
 @dataclass(frozen=True)
@@ -39,30 +41,56 @@ class ColumnChoice:
     shift_actions: int = 0
     """Pair each frame with the action this many rows later, or with a negative number earlier."""
     episode_column: str | None = None
-    """For CSV and Parquet: the column that names each row's episode."""
+    """For CSV and Parquet: the column that names each row's episode, or "none"."""
+    clock: str | None = None
+    """The column of steps or times, by which rows are sorted and split, or "none" to take them as they come."""
+    channels: tuple[int, int] | None = None
+    """Of a stack of frames, or of colour with depth: the first channel to keep, and the one after the last."""
+    fill_missing_chunks: bool = False
+    """For Zarr: every chunk that has no file holds zeros."""
 
-    def resolve(self, source: Source) -> "Selection":
-        shapes = source.shapes
-        numeric = {name: shape for name, shape in shapes.items() if shape != TEXT and not is_image(shape)}
-        action = _expand(self.action, shapes) if self.action else _default_action(numeric)
-        written = [name for name in shapes if name.lower() in ("action", "actions") and shapes[name] == TEXT]
+    def named(self, source: Source) -> list[str]:
+        """The columns that the user has given a role."""
+        patterns = filter(None, (*self.observe, self.action, self.state, self.relative_to))
+        return [name for pattern in patterns for name in _expand(pattern, source.features)]
+
+    def resolve(self, source: Source, clocks: Collection[str] = ()) -> "Selection":
+        features = source.features
+        numeric = {name: x for name, x in features.items() if x.kind in ("numbers", "choices")}
+        action = _expand(self.action, features) if self.action else _default_action(numeric)
+        written = [name for name, x in features.items() if name.lower() in ("action", "actions") and x.kind == "text"]
         require(
             self.action or action or not written,
             f"The column {written[:1]} holds text, but actions are numbers. Save a number a column, or pass "
             "--action none.",
         )
-        state = _expand(self.state, shapes) if self.state else _default_state(numeric, source.states)
-        anchor = _expand(self.relative_to, shapes) if self.relative_to else ()
+        state = _expand(self.state, features) if self.state else _default_state(numeric, source.states)
+        anchor = _expand(self.relative_to, features) if self.relative_to else ()
         for name in (*action, *state, *anchor):
             require(name in numeric, f"'{name}' holds text or images, but actions and states are numbers.")
-        observe = [name for pattern in self.observe for name in _expand(pattern, shapes)]
-        observe = observe or _default_observed(source, numeric, action, state)
-        require(observe, f"There is nothing to observe among the columns {list(shapes)}. Name some with --observe.")
         require(
-            not anchor or 0 < _width(action, shapes) <= _width(anchor, shapes),
+            _width(action, features) == 1 or all(features[name].kind != "choices" for name in action),
+            f"The actions {list(action)} hold several values of which some are discrete, as in a MultiDiscrete space. "
+            "plannable takes one choice or continuous values. Name one column with --action, or pass --action none.",
+        )
+        observe = [name for pattern in self.observe for name in _expand(pattern, features)]
+        for name in observe:
+            require(
+                features[name].kind != "depth" or (features[name].shape and not features[name].is_filmed),
+                f"'{name}' holds depth images, which plannable cannot observe. Leave it out of --observe.",
+            )
+        groups: dict[str, tuple[str, ...]]
+        if source.exported and not observe:
+            groups = {name: (column,) for name, column in source.exported[1].items()}
+        else:
+            observe = observe or _default_observed(source, action, state, clocks)
+            require(observe, f"There is nothing to observe among {list(features)}. Name some with --observe.")
+            groups = _grouped(list(dict.fromkeys(observe)), features)
+        require(
+            not anchor or 0 < _width(action, features) <= _width(anchor, features),
             f"--relative-to needs an action column that is no wider than '{self.relative_to}'.",
         )
-        return Selection(_grouped(dict.fromkeys(observe), shapes), action, state, anchor)
+        return Selection(groups, action, state, anchor, tuple(clocks))
 
 
 @dataclass(frozen=True)
@@ -73,74 +101,98 @@ class Selection:
     action: tuple[str, ...]
     state: tuple[str, ...]
     relative_to: tuple[str, ...]
+    clocks: tuple[str, ...]
 
-    def describe(self, source: Source) -> dict[str, dict[str, object] | list[str]]:
-        observe = [name for names in self.observations.values() for name in names]
-        joined = {"action": self.action, "state": self.state, "relative_to": self.relative_to}
-        used = {*observe, *self.action, *self.state}
+    @property
+    def observed(self) -> list[str]:
+        return [name for names in self.observations.values() for name in names]
+
+    def describe(self, source: Source) -> dict[str, Any]:
+        joined = {"action": self.action, "state": self.state, "relative_to": self.relative_to, "clock": self.clocks}
+        used = {*self.observed, *self.action, *self.state, *self.clocks}
         return {
-            "columns": {"observe": observe, **{role: ",".join(names) or None for role, names in joined.items()}},
-            "unused_columns": [name for name in source.shapes if name not in used],
+            "columns": {"observe": self.observed, **{role: ",".join(names) or None for role, names in joined.items()}},
+            "unused_columns": [name for name in source.features if name not in used],
         }
 
+    def schema(self, source: Source, rate: float | None) -> Schema:
+        """What the source says of the chosen columns."""
+        if source.exported and self.observations.keys() == source.exported[1].keys() and not self.relative_to:
+            return source.exported[0]
+        features = source.features
+        fields = {name: Field(keys, _names(keys, features)) for name, keys in self.observations.items()}
+        names = _names(self.action, features) or [None] * _width(self.action, features)
+        actions = tuple(ActionDimension(name, "relative" if self.relative_to else "unknown") for name in names)
+        unused = tuple(name for name in features if name not in self.observed)
+        return Schema(rate, fields, actions, self.action, _names(self.state, features), self.relative_to, unused)
 
-def _expand(patterns: str, shapes: Shapes) -> tuple[str, ...]:
-    if patterns in shapes:
+
+def _names(columns: Iterable[str], features: Features) -> tuple[str, ...] | None:
+    """Those of the dimensions, if all of them have one. A single number is named after its column."""
+    parts = [features[name].names or ((name,) if _is_single(features[name]) else None) for name in columns]
+    return tuple(name for part in parts for name in part or ()) if parts and all(parts) else None
+
+
+def _is_single(feature: Feature) -> bool:
+    return feature.kind in ("numbers", "choices") and feature.shape in ((), (1,))
+
+
+def _expand(patterns: str, features: Features) -> tuple[str, ...]:
+    if patterns in features:
         return (patterns,)
     found: list[str] = []
     for pattern in map(str.strip, patterns.split(",") if patterns != "none" else ()):
-        matches = [name for name in shapes if name == pattern or fnmatchcase(name.lower(), pattern.lower())]
-        require(matches, f"There is no column '{pattern}'. Choose from {list(shapes)}.")
+        matches = [name for name in features if name == pattern or fnmatchcase(name.lower(), pattern.lower())]
+        require(matches, f"There is no column '{pattern}'. Choose from {list(features)}.")
         found += matches
     return tuple(found)
 
 
-def _default_action(numeric: Shapes) -> tuple[str, ...]:
-    whole = [name for name in numeric if name.lower() in ("action", "actions")]
-    return tuple(
-        whole[:1] or (name for name in numeric if ACTION_PARTS.fullmatch(name) and not _words(name) & NOT_ACTIONS)
-    )
-
-
-def _words(name: str) -> set[str]:
-    return set(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)))
+def _default_action(numeric: Features) -> tuple[str, ...]:
+    """A column that is plainly called action takes only its own parts with it, such as `action.gripper`."""
+    whole = [name for name in numeric if name.lower() in ("action", "actions")][:1]
+    parts = [name for name in numeric if ACTION_PARTS.fullmatch(name) and not words(name) & NOT_ACTIONS]
+    return (*whole, *(name for name in parts if not whole or re.fullmatch(r"(?i)actions?[\W_].+", name)))
 
 
 def _is_sensed(name: str) -> bool:
     return not (
-        _words(name) & NOT_SENSED
-        or name in ("is_first", "is_last", "__index_level_0__")
-        or ACTION_PARTS.fullmatch(name)
+        words(name) & NOT_SENSED or name in ("is_first", "is_last", "__index_level_0__") or ACTION_PARTS.fullmatch(name)
     )
 
 
-def _default_state(numeric: Shapes, spellings: Iterable[str]) -> tuple[str, ...]:
+def _default_state(numeric: Features, spellings: Iterable[str]) -> tuple[str, ...]:
     for spelling in spellings:
         whole = [name for name in numeric if name.lower() == spelling]
-        parts = [n for n, shape in numeric.items() if not shape and re.fullmatch(rf"(?i){spelling}[\W_\d].*", n)]
+        parts = [n for n, x in numeric.items() if not x.shape and re.fullmatch(rf"(?i){spelling}[\W_\d].*", n)]
         if whole or parts:
             return tuple(whole[:1] or parts)
     return ()
 
 
-def _default_observed(source: Source, numeric: Shapes, action: tuple[str, ...], state: tuple[str, ...]) -> list[str]:
-    """A state is observed only if a robot senses it, or if there is nothing else."""
-    cameras = [name for name, shape in source.shapes.items() if is_image(shape) and _is_sensed(name)]
-    cameras = [name for name in cameras if "depth" not in _words(name)]
-    others = [name for name in numeric if name not in action and _is_sensed(name)]
-    sensed = [name for name in source.sensors if name in others or source.shapes.get(name) == TEXT]
-    apart = [name for name in sensed if name not in state or source.senses_state]
+def _default_observed(
+    source: Source, action: Collection[str], state: Collection[str], clocks: Collection[str]
+) -> list[str]:
+    """A state is left to probes only where a camera can show it, or where its name says that it is the true one."""
+    usable = {name: x for name, x in source.features.items() if _is_sensed(name) and name not in (*action, *clocks)}
+    cameras = [name for name, x in usable.items() if x.kind == "camera"]
+    others = [name for name, x in usable.items() if x.kind in ("numbers", "choices")]
+    sensed = [name for name in source.sensors if name in others or (name in usable and usable[name].kind == "text")]
+    sensed += [name for name in others if len(usable[name].shape) > 2 and name not in sensed]  # such as touch
+    is_hidden = not source.senses_state and (cameras or any("true" in words(name) for name in state))
+    apart = [name for name in sensed if name not in state or not is_hidden]
     return cameras + apart or sensed or others
 
 
-def _grouped(observe: Iterable[str], shapes: Shapes) -> dict[str, tuple[str, ...]]:
-    cameras = [name for name in observe if is_image(shapes[name])]
+def _grouped(observe: Collection[str], features: Features) -> dict[str, tuple[str, ...]]:
+    cameras = [name for name in observe if features[name].kind == "camera"]
     groups: dict[str, tuple[str, ...]] = {}
     for name in observe:
-        group = PIXELS if cameras == [name] else name if shapes[name] else SENSORS
+        is_number = features[name].kind == "numbers" and not features[name].shape
+        group = PIXELS if cameras == [name] else SENSORS if is_number else name
         groups[group] = (*groups.get(group, ()), name)
     return groups
 
 
-def _width(names: Iterable[str], shapes: Shapes) -> int:
-    return sum(int(np.prod(shapes[name])) for name in names)
+def _width(names: Iterable[str], features: Features) -> int:
+    return sum(int(np.prod(features[name].shape)) for name in names)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -21,7 +22,13 @@ class Column:
 
     @classmethod
     def join(cls, columns: Iterable["Column"]) -> "Column":
-        return cls([part for column in columns for part in column.parts])
+        parts = [part for column in columns for part in column.parts]
+        dtype = np.result_type(*{part.dtype for part in parts})
+        return cls([part.astype(dtype, copy=False) for part in parts])
+
+    def converted(self, dtype: Any, order: Sequence[int] | None = None) -> "Column":
+        """A vector column at another precision, or with its dimensions in another order. That is a copy in memory."""
+        return Column([(part[:, order] if order else part).astype(dtype, "C", copy=False) for part in self.parts])
 
     def blank(self, rows: int) -> "Column":
         """Rows of zeros that take no memory, for a dataset that lacks this column."""
@@ -55,13 +62,20 @@ class Column:
                 yield part[start : start + rows]
 
 
-def map_file(path: Path, rows: int, row_shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """A read-only view of a file of raw rows."""
+def check_size(path: Path, rows: int, row_shape: Sequence[int], dtype: np.dtype) -> None:
     expected = rows * int(np.prod(row_shape)) * dtype.itemsize
     require(path.is_file(), f"{path} is missing. Copy or import the dataset again.")
     size = path.stat().st_size
     require(size == expected, f"{path} has {size} bytes instead of {expected}. Copy or import it again.")
-    return np.asarray(np.memmap(path, dtype, "r", shape=(rows, *row_shape)))
+
+
+def map_file(path: Path, rows: int, row_shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """A read-only view of a file of raw rows. Unlike NumPy's, Arrow's mapping keeps no file descriptor open."""
+    import pyarrow as pa
+
+    check_size(path, rows, row_shape, dtype)
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype).reshape(rows, *row_shape)
 
 
 def cached(

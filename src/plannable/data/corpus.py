@@ -1,19 +1,24 @@
 """Several datasets as one table of frames, which is split by episode."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from plannable.data.column import Column
-from plannable.data.episode import ActionSpace, Episode
+from plannable.data.episode import ActionSpace, Episode, motion_key
 from plannable.data.modalities import Kind, kind_of
+from plannable.data.schema import Schema, name_order
 from plannable.data.store import ACTIONS, OBSERVED, STATE, Dataset, observed
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
+
+LONG_ENOUGH = 1000  # frames, below which no episode is cut short
 
 Data = Dataset | StrPath | Sequence[Dataset | StrPath]
 
@@ -34,35 +39,45 @@ class Corpus:
     keys: Sequence[str]
     numbers: Int[np.ndarray, "episodes"]  # each episode's index, counted across the datasets
     origins: Sequence[Mapping[str, Any]]  # of the datasets
+    schema: Schema = field(default_factory=Schema)
+    paths: Sequence[Path] = ()  # of the datasets
+    motions: Sequence[str | None] = ()  # for each episode of the whole table, the key of its actions alone
     is_prepared: bool = False  # whether the observations are already as an encoder takes them
 
     @classmethod
-    def open(cls, data: Data) -> "Corpus":
+    def open(cls, data: Data, like: Schema | None = None) -> "Corpus":
+        """Dimensions are matched by name to those of the model's schema `like`, or else of the first dataset."""
         items = [data] if isinstance(data, Dataset | str | PathLike) else data
         require(items, "Name at least one dataset.")
         datasets = [item if isinstance(item, Dataset) else Dataset(item) for item in items]
-        _check_orders(datasets)
+        for dataset in datasets:
+            dataset.verify()
+        schema, ordered, spaces = _matched(datasets, like)
         names = list(dict.fromkeys([*(name for d in datasets for name in d.columns), ACTIONS]))
         holders = {name: np.concatenate([d.holds(name) for d in datasets]) for name in names}
         shapes = {d.columns[STATE].row_shape for d in datasets if STATE in d.columns}
         if len(shapes) != 1 or (holders[ACTIONS] & ~holders[STATE]).any():  # probes need it wherever actions are
             names = [name for name in names if name != STATE]
-        columns = {name: _joined(datasets, name) for name in names}
+        columns = {name: _joined(datasets, ordered, name) for name in names}
+        keys, motions = _keys(datasets, ordered)
         lengths = np.concatenate([d.lengths for d in datasets])
         starts = lengths.cumsum() - lengths
         return cls(
             observed(columns),
             {name: kind_of(name, column.row_shape, column.dtype) for name, column in observed(columns).items()},
-            columns[ACTIONS],
+            _single_precision(columns[ACTIONS], schema),
             columns.get(STATE),
-            _joined_space(datasets),
+            _joined_space(spaces),
             holders,
             starts,
             starts,
             lengths,
-            [key for d in datasets for key in d.keys],
+            keys,
             np.arange(len(lengths)),
             [d.origin for d in datasets],
+            schema,
+            [d.path for d in datasets],
+            motions,
         )
 
     @classmethod
@@ -117,27 +132,51 @@ class Corpus:
             self, starts=self.starts[chosen], lengths=self.lengths[chosen], keys=keys, numbers=self.numbers[chosen]
         )
 
+    def plus(self, other: "Corpus") -> "Corpus":
+        """With the episodes of another subset of the same table."""
+        both: dict[str, Any] = {
+            name: np.concatenate([getattr(x, name) for x in (self, other)]) for name in ("starts", "lengths", "numbers")
+        }
+        return replace(self, keys=[*self.keys, *other.keys], **both)
+
     def partition(self, keys: Collection[str]) -> tuple["Corpus", "Corpus"]:
         """The episodes that are named by `keys`, and the others."""
         named = np.isin(self.keys, list(keys))
         return self.where(named), self.where(~named)
 
+    def identity(self) -> dict[str, Any]:
+        """What a model records of the episodes that it trains on, for `seen_in` to recognise them by."""
+        motions = [self.motions[number] for number in self.numbers]
+        ends = np.append(self.edges[1:], len(self.actions))[self.numbers]
+        cut = zip(self.keys, motions, self.lengths.tolist(), self.starts + self.lengths < ends, strict=True)
+        frames = {name: count for key, motion, count, is_cut in cut if is_cut for name in (key, motion) if name}
+        return {"train_keys": list(self.keys), "train_motions": list(filter(None, motions)), "train_frames": frames}
+
+    def seen_in(self, record: Mapping[str, Any]) -> tuple["Corpus", "Corpus"]:
+        """What the model of this record trained on, at whatever size or encoding, and what it did not."""
+        known, cuts = {*record.get("train_keys", ()), *record.get("train_motions", ())}, record.get("train_frames", {})
+        names = [{key, self.motions[number]} & known for key, number in zip(self.keys, self.numbers, strict=True)]
+        seen = np.minimum(self.lengths, [max((cuts.get(name, 1 << 62) for name in each), default=0) for each in names])
+        unseen = replace(self, starts=self.starts + seen, lengths=self.lengths - seen)
+        return replace(self, lengths=seen).where(seen > 0), unseen.where(unseen.lengths > 0)
+
     def split(self, held_out: float, span: int) -> tuple["Corpus", "Corpus"]:
         """Episodes to train on and to hold out, each side with some that last `span` steps.
 
         The split is the same for every training seed, and copies of an episode stay on one side. Passive
-        episodes are held out only if there are no others, and a single one gives up its end.
+        episodes are held out only if there are no others. A single episode gives up its end.
         """
-        if len(self) == 1 and not self.is_active[0] and self.lengths[0] > 2 * span + 1:
-            end = np.maximum(np.rint(held_out * self.lengths).astype(int), span + 1)
-            rest = self.lengths - end
-            return replace(self, lengths=rest), replace(self, starts=self.starts + rest, lengths=end)
         acted = self.acted()
         usable = sorted({key for key, frames in zip(acted.keys, acted.lengths, strict=True) if frames > span})
+        is_lone = np.isin(self.keys, usable) & (self.lengths > 2 * span + 1)
+        if len(usable) == 1 and is_lone.any():
+            ends = is_lone * np.maximum(np.rint(held_out * self.lengths).astype(int), span + 1)
+            rest = self.lengths - ends
+            return replace(self, lengths=rest), replace(self, starts=self.starts + rest, lengths=ends).where(is_lone)
         require(
             len(usable) >= 2,
-            f"Training needs two different episodes of at least {span} steps, one of them to hold out, and "
-            f"the data has {len(usable)}. Bring more or longer episodes, or lower --action-block.",
+            f"Training needs two different episodes of at least {span} steps, or one of {2 * span + 1}, so as to hold "
+            f"some out, and the data has {len(usable)}. Bring more or longer episodes, or lower --action-block.",
         )
         count = min(max(1, round(held_out * len(usable))), len(usable) - 1)
         held, rest = self.partition(usable[:count])  # keys are hashes, so their order is random
@@ -149,31 +188,82 @@ class Corpus:
         return order[np.argsort(~self.is_active[order], kind="stable")]
 
     def at_most(self, frames: int) -> "Corpus":
-        """A fixed random subset of whole episodes, which bounds the work done on a large dataset."""
+        """A fixed random subset of whole episodes, or the start of one, which bounds the work on a large dataset."""
         order = self.shuffled()
         count = max(1, int(np.searchsorted(self.lengths[order].cumsum(), frames, side="right")))
-        return self.select(np.sort(order[:count]))
+        chosen = self.select(np.sort(order[:count]))
+        return replace(chosen, lengths=np.minimum(chosen.lengths, max(frames, LONG_ENOUGH)))
 
     def rows(self) -> Int[np.ndarray, "frames"]:
         packed_starts = self.lengths.cumsum() - self.lengths
         return np.arange(self.lengths.sum()) + np.repeat(self.starts - packed_starts, self.lengths)
 
 
-def _check_orders(datasets: Sequence[Dataset]) -> None:
-    """The columns of a table are joined in the order of its file, so two files could mix them up."""
-    orders: dict[frozenset[str], list[str]] = {}
+Columns = dict[str, Column]
+
+
+def _matched(datasets: Sequence[Dataset], like: Schema | None) -> tuple[Schema, list[Columns], list[ActionSpace]]:
+    """The joint schema, and each dataset's columns and bounds with their dimensions in its order."""
+    joint: Schema | None = None
+    ordered, spaces = [], []
     for dataset in datasets:
-        columns = dataset.origin.get("columns", {}) if dataset.origin.get("format", "").endswith(" log") else {}
-        for names in (columns.get("observe", []), (columns.get("action") or "").split(",")):
-            first = orders.setdefault(frozenset(names), names)
-            require(
-                names == first,
-                f"{dataset.path} has the columns {names}, but another dataset has them as {first}. Import it with "
-                "--observe and --action in that order.",
+        schema, orders = dataset.schema, dict[str | None, list[int]]()
+        if like is not None:
+            schema, orders = schema.reordered(like, f"{dataset.path} and the model")
+        if joint is not None:
+            schema, further = schema.reordered(joint, f"{dataset.path} and {datasets[0].path}")
+            orders |= {name: [orders[name][i] for i in x] if name in orders else x for name, x in further.items()}
+        by_column = {ACTIONS if name is None else OBSERVED + name: order for name, order in orders.items()}
+        if joint and (
+            order := name_order(schema.state_names, joint.state_names, f"{dataset.path} and others name the state")
+        ):
+            by_column[STATE] = order
+        ordered.append(
+            {n: c.converted(c.dtype, by_column[n]) if n in by_column else c for n, c in dataset.columns.items()}
+        )
+        if space := dataset.action_space:
+            places = orders.get(None, range(len(space.low)))
+            spaces.append(
+                replace(space, low=tuple(space.low[i] for i in places), high=tuple(space.high[i] for i in places))
             )
+        joint = joint.joined(schema) if joint else schema
+    assert joint is not None
+    return joint, ordered, spaces
 
 
-def _joined(datasets: Sequence[Dataset], name: str) -> Column:
+def _keys(datasets: Sequence[Dataset], ordered: Sequence[Columns]) -> tuple[list[str], list[str | None]]:
+    """Each episode's key, which its copies at other sizes share, and the key of its actions alone.
+
+    Actions that one dataset replays from different starts say nothing of which episode they belong to.
+    """
+    keys: list[str] = []
+    motions: list[str | None] = []
+    firsts: dict[str, str] = {}
+    for dataset, columns in zip(datasets, ordered, strict=True):
+        found: list[str | None] = [None] * len(dataset)
+        if ACTIONS in columns:
+            episodes = np.split(columns[ACTIONS].take(np.arange(len(columns[ACTIONS]))), dataset.lengths.cumsum()[:-1])
+            found = [motion_key(rows[:-1]) for rows in episodes]
+        uses = Counter(motion for motion, _ in set(zip(found, dataset.keys, strict=True)))
+        for motion, key in zip(found, dataset.keys, strict=True):
+            motions.append(motion if uses[motion] == 1 else None)
+            keys.append(firsts.setdefault(motion, key) if motion and uses[motion] == 1 else key)
+    return keys, motions
+
+
+def _single_precision(actions: Column, schema: Schema) -> Column:
+    """Models and agents compute commands in float32."""
+    if actions.dtype == np.float64:
+        rounding = np.max([np.abs(block - block.astype(np.float32)).max(0) for block in actions.blocks()], 0)
+        require(
+            all(error <= (x.max_change or np.inf) / 20 for error, x in zip(rounding, schema.actions, strict=True)),
+            f"The actions are so large that float32 rounds them by {rounding.max():.2g}, which would lose their "
+            "changes. Import them with --relative-to.",
+        )
+    return actions.converted(np.float32)
+
+
+def _joined(datasets: Sequence[Dataset], ordered: Sequence[Columns], name: str) -> Column:
     """One column of several datasets. Frames and sounds may differ in size, since the encoder resizes them."""
     holders = [dataset for dataset in datasets if name in dataset.columns]
     first = holders[0].columns[name] if holders else Column([np.zeros((1, 1), np.float32)])
@@ -188,12 +278,12 @@ def _joined(datasets: Sequence[Dataset], name: str) -> Column:
             f"'{name}' is {layout(dataset.columns[name])} in {dataset.path}, but {layout(first)} in "
             f"{holders[0].path}. Datasets that are used together must agree on the columns that they share.",
         )
-    return Column.join(d.columns.get(name) or first.blank(int(d.lengths.sum())) for d in datasets)
+    return Column.join(c.get(name) or first.blank(int(d.lengths.sum())) for d, c in zip(datasets, ordered, strict=True))
 
 
-def _joined_space(datasets: Sequence[Dataset]) -> ActionSpace:
+def _joined_space(spaces: Sequence[ActionSpace]) -> ActionSpace:
     """With no actions at all, one that is always 0 stands in."""
-    spaces = [dataset.action_space for dataset in datasets if dataset.action_space] or [ActionSpace((0.0,), (0.0,))]
+    spaces = spaces or [ActionSpace((0.0,), (0.0,))]
     require(
         len({space.choices for space in spaces}) == 1,
         f"The datasets have different kinds of action: {[space.choices or 'continuous' for space in spaces]}.",

@@ -32,10 +32,23 @@ class Episode:
         digest = hashlib.blake2b(digest_size=8)
         for name, values in sorted(self.observations.items()):
             sample = values[[0, len(values) // 2, -1]]
-            digest.update((text_to_rows(sample, name) if is_text(sample) else sample).tobytes())
+            digest.update((text_to_rows(sample, name) if is_text(sample) else narrowed(sample)).tobytes())
         if self.actions is not None:
-            digest.update(self.actions.tobytes())
+            digest.update(narrowed(self.actions).tobytes())
         return digest.hexdigest()
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """Keys and checksums are those of float32 values, whichever precision a column is stored at."""
+    return values.astype(np.float32) if values.dtype == np.float64 else values
+
+
+def motion_key(actions: Float[np.ndarray, "steps action"]) -> str | None:
+    """A name that survives resizing and re-encoding the frames, if the actions vary enough to tell episodes apart."""
+    values = np.ascontiguousarray(actions, np.float32)
+    changes = np.count_nonzero((values[1:200] != values[:-1][:199]).any(1))
+    is_telling = changes >= (2 if (values[:200] % 1).any() else 12)
+    return hashlib.blake2b(values.data, digest_size=8).hexdigest() if is_telling else None
 
 
 @dataclass(frozen=True)

@@ -25,16 +25,22 @@ def export_dataset(
     """Each episode's last action is NaN, as is every number that an episode lacks."""
     dataset, out = data if isinstance(data, Dataset) else Dataset(data), Path(out)
     require(out.suffix in (".h5", ".hdf5"), f"--out must end in .h5 or .hdf5, but is {out}.")
+    dataset.verify()
     names = {column: _name(column, dataset.columns[column]) for column in dataset.columns}
     require(len(set(names.values())) == len(names), f"Two columns would get one name in HDF5: {names}.")
     ends = dataset.lengths.cumsum()
     notes = {
         "observed": [names[OBSERVED + name] for name in dataset.observations],
+        "modalities": list(dataset.observations),
+        "schema": dataset.schema.to_json(),
+        "origin": {
+            key: value for key, value in dataset.origin.items() if key in ("env", "options", "history", "tasks")
+        },
         "missing": {name: np.flatnonzero(~dataset.holds(column)).tolist() for column, name in names.items()},
         "action_space": dataset.action_space and asdict(dataset.action_space),
     }
     with exclusive(out):
-        check_no_file(out, overwrite)
+        check_no_file(out, overwrite, [dataset.path])
         with staged_file(out) as staging, _created(staging) as file:
             file[LENGTHS] = dataset.lengths.astype(np.int32)
             file[OFFSETS] = ends - dataset.lengths

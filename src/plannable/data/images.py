@@ -50,13 +50,44 @@ def shrink(images: UInt8[np.ndarray, "n h w 3"], longest: int = MAX_STORED_SIZE)
     return resize(torch.from_numpy(np.require(images, requirements=["C", "W"])), *size).numpy()
 
 
-def as_rgb_bytes(images: np.ndarray, name: str) -> UInt8[np.ndarray, "n h w 3"]:
-    """Accept floats in 0–255 or 0–1, channels first or last, and grey or RGBA frames."""
+def picture_statistics(frames: UInt8[np.ndarray, "n h w 3"]) -> tuple[Float[np.ndarray, "n"], Float[np.ndarray, "n"]]:
+    """Each frame's contrast, and the correlation of neighbouring pixels.
+
+    A dead camera lacks one, and noise the other.
+    """
+    rows = frames[:, :: max(1, frames.shape[1] // 16)].astype(np.float32)
+    rows = rows.reshape(len(rows), -1, 3)
+    rows -= (np.ones(rows.shape[1], np.float32) @ rows)[:, None] / rows.shape[1]
+    flat = rows.reshape(len(rows), -1)
+    power = np.vecdot(flat, flat)
+    return np.sqrt(power / flat.shape[1]), np.where(power > 1, np.vecdot(flat[:, 3:], flat[:, :-3]) / (power + 1), 1)
+
+
+def as_rgb_bytes(
+    images: np.ndarray, name: str, channels: tuple[int, int] | None = None
+) -> UInt8[np.ndarray, "n h w 3"]:
+    """Accept floats in 0–255 or 0–1, channels first or last, and grey or opaque RGBA frames.
+
+    Any other layout needs `channels` to say which to keep. The frames of a stack count as further channels.
+    """
     if images.ndim == 3:
         images = images[..., None]
-    if images.shape[-1] not in (1, 3, 4):
-        require(images.shape[1] in (1, 3), f"'{name}' has the shape {images.shape}, which is not one image a step.")
-        images = images.transpose(0, 2, 3, 1)
+    if images.shape[-3] < min(images.shape[-2:]) and images.shape[-1] > 4:
+        images = np.moveaxis(images, -3, -1)
+    if images.ndim == 5:
+        images = np.moveaxis(images, 1, -2).reshape(len(images), *images.shape[2:4], -1)
+    if channels and images.shape[-1] not in (1, 3):
+        images = images[..., slice(*channels)]
+    if images.shape[-1] == 4 and (images[..., 3] == (1 if images.max() <= OVERSHOOT else 255)).all():
+        images = images[..., :3]
+    count = images.shape[-1]
+    require(
+        count in (1, 3),
+        f"'{name}' has {count} channels, as a stack of frames or colour with depth does, but a camera has 1 or 3. Name "
+        "those to keep, such as --channels "
+        f"{'0 3' if count == 4 else f'{count - (1 if count % 3 else 3)} {count}'}, or "
+        "leave it out with --observe.",
+    )
     if images.dtype != np.uint8:
         low, high = images.min(), images.max()
         require(
@@ -65,4 +96,4 @@ def as_rgb_bytes(images: np.ndarray, name: str) -> UInt8[np.ndarray, "n h w 3"]:
             "Choose other columns with --observe.",
         )
         images = np.rint(np.minimum(images, 1) * 255 if high <= OVERSHOOT else images).astype(np.uint8)
-    return images.repeat(3, -1) if images.shape[-1] == 1 else images[..., :3]
+    return images.repeat(3, -1) if images.shape[-1] == 1 else images

@@ -1,7 +1,9 @@
 """Stream a foreign dataset into the store."""
 
 import functools
-from collections.abc import Iterator
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,28 +12,36 @@ import numpy as np
 
 from plannable.data.alignment import check_alignment
 from plannable.data.choice import ColumnChoice, Selection
+from plannable.data.clock import Rows, Timeline, at_one_rate, timeline
 from plannable.data.episode import Episode
 from plannable.data.images import as_rgb_bytes, shrink
-from plannable.data.modalities import is_image
+from plannable.data.readers.clocks import Clocks, find_clocks
 from plannable.data.readers.opening import open_source
-from plannable.data.readers.source import TEXT, Source
+from plannable.data.readers.source import FRAMES_PER_BLOCK, Source
+from plannable.data.schema import Declared, differ
 from plannable.data.store import MANIFEST, Dataset
 from plannable.data.writing import Blocks, DatasetWriter, check_finite
 from plannable.runtime.errors import PlannableError, naming, require
-from plannable.runtime.files import StrPath, new_folder
+from plannable.runtime.files import DATASET, StrPath, new_folder
 from plannable.runtime.progress import Progress, silent
+
+Piece = tuple[dict[str, Blocks], np.ndarray | None, np.ndarray | None]  # observations, actions and states
 
 
 def describe_source(path: StrPath, episode_column: str | None = None) -> dict[str, Any]:
-    with open_source(path, episode_column, metadata_only=True) as source:
+    with open_source(path, episode_column) as source:
         known = [frames for frames in source.lengths if frames is not None]
+        clocks = find_clocks(source, range(len(source.lengths)), None, ())
+        columns = {
+            name: list(x.shape) if x.shape or x.kind == "numbers" else x.kind for name, x in source.features.items()
+        }
         return {
             "kind": "source",
             "format": source.format,
             "episodes": len(source.lengths),
             "frames": sum(known) if known else None,
-            "columns": {name: "text" if shape == TEXT else list(shape) for name, shape in source.shapes.items()},
-            "default_choice": ColumnChoice().resolve(source).describe(source)["columns"],
+            "columns": columns,
+            "default_choice": ColumnChoice().resolve(source, clocks.columns).describe(source)["columns"],
             **source.notes,
         }
 
@@ -40,6 +50,7 @@ def import_dataset(
     path: StrPath,
     out: StrPath,
     columns: ColumnChoice | None = None,
+    declared: Declared | None = None,
     *,
     episodes: range | None = None,
     skip_damaged: bool = False,
@@ -47,34 +58,45 @@ def import_dataset(
     progress: Progress = silent,
 ) -> Dataset:
     """Import the `episodes` (by default all) of a foreign dataset. Action values stay as they are."""
-    columns = columns or ColumnChoice()
+    columns, declared, out = columns or ColumnChoice(), declared or Declared(), Path(out)
     with (
-        new_folder(Path(out), MANIFEST, overwrite) as folder,
-        open_source(path, columns.episode_column, folder) as source,
+        new_folder(out, DATASET, overwrite, [path]) as folder,
+        open_source(path, columns.episode_column, out.resolve().parent, columns.fill_missing_chunks) as source,
     ):
-        selection = columns.resolve(source)
         chosen = checked_range(episodes, len(source.lengths), path)
-        declared = None if columns.action or columns.relative_to or columns.discrete else source.action_space
-        writer, skipped = DatasetWriter(folder, declared, columns.discrete), []
+        selection, lines, rate = _planned(source, columns, chosen, declared.rate)
+        space = None if columns.action or columns.relative_to or columns.discrete else source.action_space
+        is_discrete = columns.discrete or (
+            not space and any(source.features[x].kind == "choices" for x in selection.action)
+        )
+        writer, skipped, counts = DatasetWriter(folder, space, is_discrete), [], Counter[str]()
         for done, index in enumerate(chosen, 1):
             try:
                 with naming(f"Episode {index} of {source.place(index)}"):
-                    writer.add(*_read(source, selection, index, columns.shift_actions))
+                    for piece in _pieces(source, selection, index, lines[index], columns, counts):
+                        writer.add(*piece)
             except PlannableError as fault:
                 require(skip_damaged, f"{fault} To import only the intact episodes, pass --skip-damaged.")
                 skipped.append(str(fault))
             progress("import", done / len(chosen), f"{done} episodes")
         require(len(skipped) < len(chosen), f"No episode is intact. {skipped[:1] and skipped[0]}")
-        origin: dict[str, Any] = {
+        require(
+            counts["stored"], f"No episode of {path} has two frames in a row. If its clock misleads, pass --clock none."
+        )
+        origin = {
             "format": source.format,
             "episodes": [chosen.start, chosen.stop],
             **selection.describe(source),
             **source.notes,
             "skipped": skipped,
             "shifted_by": columns.shift_actions,
+            "timing": {name: counts[name] for name in ("sorted", "gaps", "resampled", "single_frames")},
         }
-        writer.finish(origin)  # so that the check can read it
-        writer.finish(origin | {"alignment": asdict(check_alignment(Dataset(folder)))})
+        if declared.target_of not in (None, *selection.observations):  # so it may be the source's own name
+            groups = {key: name for name, keys in selection.observations.items() for key in keys[:1]}
+            declared = replace(declared, target_of=groups.get(declared.target_of or "", declared.target_of))
+        schema = selection.schema(source, rate)
+        writer.finish(lambda stored: origin | {"alignment": asdict(check_alignment(stored))}, schema, declared)
     return Dataset(out)
 
 
@@ -89,25 +111,60 @@ def checked_range(episodes: range | None, count: int, path: StrPath) -> range:
     return chosen
 
 
-def logged_motion(path: StrPath) -> list[Episode]:
+def logged_motion(path: StrPath, episodes: range | None = None) -> list[Episode]:
     """The states and actions of a dataset or a foreign source, without reading any frame of the latter."""
     if (Path(path) / MANIFEST).exists():
-        episodes = list(Dataset(path))
+        dataset = Dataset(path)
+        logged = [dataset[index] for index in checked_range(episodes, len(dataset), path)]
     else:
         with open_source(path) as source:
-            selection, episodes = replace(ColumnChoice().resolve(source), observations={}), []
-            for index in range(len(source.lengths)):
-                _, actions, state = _read(source, selection, index, 0)
-                episodes.append(Episode({} if state is None else {"state": state}, actions, state))
-    logs_state = all(episode.state is not None for episode in episodes)
+            chosen = checked_range(episodes, len(source.lengths), path)
+            selection, lines, _ = _planned(source, ColumnChoice(), chosen, None, reads_frames=False)
+            logged = [
+                Episode({} if state is None else {"state": state}, actions, state)
+                for index in chosen
+                for _, actions, state in _pieces(source, selection, index, lines[index], ColumnChoice(), Counter())
+            ]
+    logs_state = all(episode.state is not None for episode in logged)
     require(logs_state, f"{path} logs no state, so an environment cannot be set to its frames.")
-    return episodes
+    return logged
 
 
-def _read(
-    source: Source, selection: Selection, index: int, shift: int
-) -> tuple[dict[str, Blocks], np.ndarray | None, np.ndarray | None]:
-    """Wide columns stay streams. The others are read whole, and once, whatever they are used for."""
+def _planned(
+    source: Source, columns: ColumnChoice, episodes: Sequence[int], rate: float | None, reads_frames: bool = True
+) -> tuple[Selection, dict[int, Timeline | PlannableError], float | None]:
+    """Which columns to read, which rows of each episode in which order, and at what rate those come."""
+    source.prepare(episodes, columns.resolve(source, source.clocks).observed if reads_frames else ())
+    unclocked = columns.resolve(source)
+    taken = [*columns.named(source), *unclocked.action, *unclocked.state]
+    clocks: Clocks = find_clocks(source, episodes, columns.clock, taken)
+    selection = columns.resolve(source, clocks.columns)
+    lines, faults = {}, {}
+    for index in episodes:
+        try:
+            lines[index] = timeline(*clocks.read(source, index))
+        except PlannableError as fault:
+            faults[index] = fault
+    common, measured = at_one_rate(lines, clocks.unit, not selection.action, rate if source.format == "Video" else None)
+    found = measured if differ(measured, source.rate) else source.rate or measured
+    return selection if reads_frames else replace(selection, observations={}), common | faults, found
+
+
+def _pieces(
+    source: Source,
+    selection: Selection,
+    index: int,
+    line: Timeline | PlannableError,
+    columns: ColumnChoice,
+    counts: Counter[str],
+) -> Iterator[Piece]:
+    """An episode's unbroken runs. Wide columns stay streams, and the others are read whole, once."""
+    if isinstance(line, PlannableError):
+        raise line
+    order = line.order
+    if (frames := source.lengths[index]) is not None and frames < 2:
+        counts["single_frames"] += 1
+        return
 
     @functools.cache
     def whole(name: str) -> np.ndarray | None:
@@ -115,12 +172,14 @@ def _read(
             return None
         rows = [block.reshape(len(block), -1) for block in blocks if len(block)]
         require(rows, f"it has no rows of '{name}'.")
-        return np.concatenate(rows)
+        values = np.concatenate(rows) if len(rows) > 1 else rows[0]
+        require(order is None or len(order) == len(values), f"'{name}' and its clock have different numbers of rows.")
+        return values if order is None else values[order]
 
-    def joined(names: tuple[str, ...]) -> np.ndarray | None:
-        parts = [part for part in map(whole, names) if part is not None]
-        counts = sorted({len(part) for part in parts})
-        require(len(counts) <= 1, f"the columns {list(names)} have different numbers of rows: {counts}.")
+    def joined(names: tuple[str, ...], rows: Rows) -> np.ndarray | None:
+        parts = [part[rows] for part in map(whole, names) if part is not None]
+        lengths = sorted({len(part) for part in parts})
+        require(len(lengths) <= 1, f"the columns {list(names)} have different numbers of rows: {lengths}.")
         if not parts:
             return None
         values = np.concatenate(parts, 1)
@@ -129,32 +188,84 @@ def _read(
                 check_finite(name, part[:-1])
         return values
 
-    actions, state, anchor = map(joined, (selection.action, selection.state, selection.relative_to))
-    require(not shift or actions is not None, "it has no actions for --shift-actions to move.")
-    # A shift leaves frames at one end with no action, and no frame shows what the last action did.
-    kept = slice(max(-shift, 0), None if actions is None or shift <= 0 else max(len(actions) - shift, 0))
-    if actions is not None:
-        rows = len(actions)
-        actions = actions[max(shift, 0) :][: len(range(rows)[kept]) - 1]
-        if anchor is not None:
-            require(len(anchor) == rows, f"it has {rows} actions, but {len(anchor)} rows to make them relative to.")
-            actions = actions - anchor[kept][:-1, : actions.shape[1]]
-    observations: dict[str, Blocks] = {}
-    for group, names in selection.observations.items():
-        shape = source.shapes[names[0]]
-        if is_image(shape) or np.prod(shape) > 1024:
-            blocks = source.read(index, names[0])
-        else:
-            blocks = None if (values := joined(names)) is None else [values]
-        if blocks is not None:
-            observations[group] = _stored(blocks, names[0], is_image(shape), kept)
-    return observations, actions, None if state is None else state[kept]
+    streams = {}
+    for group, (name, *_) in selection.observations.items():
+        feature = source.features[name]
+        if (feature.kind == "camera" or np.prod(feature.shape) > 1024) and (blocks := source.read(index, name)):
+            streams[group] = _Stream(blocks if order is None or feature.is_filmed else _sorted(blocks, order))
+    shift = columns.shift_actions
+    counts.update(sorted=order is not None, gaps=len(line.runs) - 1, resampled=not isinstance(line.runs[0], slice))
+    for run in line.runs:
+        actions, anchor = joined(selection.action, run), joined(selection.relative_to, run)
+        require(not shift or actions is not None, "it has no actions for --shift-actions to move.")
+        kept, frames = run, len(actions) if actions is not None else _length(run, line)
+        if frames is not None and frames - abs(shift) < 2:
+            counts["single_frames"] += 1
+            continue
+        if actions is not None and isinstance(run, slice):
+            # A shift leaves frames at one end with no action, and no frame shows what the last action did.
+            kept = slice(run.start + max(-shift, 0), run.start + len(actions) - shift if shift > 0 else run.stop)
+            require(anchor is None or len(anchor) == len(actions), "its actions and --relative-to differ in length.")
+            actions = actions[max(shift, 0) :][: len(actions) - abs(shift) - 1]
+            if anchor is not None:
+                actions = actions - anchor[max(-shift, 0) :][: len(actions), : actions.shape[1]].astype(np.float64)
+        observations: dict[str, Blocks] = {}
+        for group, names in selection.observations.items():
+            if group in streams and source.features[names[0]].kind == "camera":
+                pictures = map(
+                    functools.partial(as_rgb_bytes, name=names[0], channels=columns.channels), streams[group].take(kept)
+                )
+                observations[group] = pictures if source.exported else map(shrink, pictures)
+            elif group in streams:
+                observations[group] = (block.reshape(len(block), -1) for block in streams[group].take(kept))
+            elif source.features[names[0]].kind != "camera" and (values := joined(names, kept)) is not None:
+                observations[group] = [values]
+        yield observations, actions, joined(selection.state, kept)
+        counts["stored"] += 1
+    for stream in streams.values():
+        stream.finish()
 
 
-def _stored(blocks: Blocks, name: str, camera: bool, kept: slice) -> Iterator[np.ndarray]:
-    first = 0
-    for block in blocks:
-        rows = block[max(kept.start - first, 0) : None if kept.stop is None else max(kept.stop - first, 0)]
-        first += len(block)
-        if len(rows):
-            yield shrink(as_rgb_bytes(rows, name)) if camera else rows
+def _length(run: Rows, line: Timeline) -> int | None:
+    if not isinstance(run, slice):
+        return len(run)
+    stop = run.stop or line.rows
+    return None if stop is None else stop - run.start
+
+
+class _Stream:
+    """The blocks of one column, from which one run after another takes its rows."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._block, self._first = iter(blocks), np.empty(0), 0
+
+    def take(self, rows: Rows) -> Iterator[np.ndarray]:
+        stop = rows.stop if isinstance(rows, slice) else rows[-1] + 1
+        while True:
+            first, end = self._first, self._first + len(self._block)
+            if isinstance(rows, slice):
+                found = self._block[max(rows.start - first, 0) : None if stop is None else max(stop - first, 0)]
+            else:
+                found = self._block[rows[(rows >= first) & (rows < end)] - first]
+            if len(found):
+                yield found
+            if (stop is not None and stop <= end) or (block := next(self._blocks, None)) is None:
+                return
+            self._block, self._first = block, end
+
+    def finish(self) -> None:
+        """A reader may find only at the end that its file was damaged."""
+        for _ in self._blocks:
+            pass
+
+
+def _sorted(blocks: Blocks, order: np.ndarray) -> Iterator[np.ndarray]:
+    """By way of a temporary file, since the frames of an episode need not fit in memory."""
+    with tempfile.TemporaryFile() as file:
+        for block in blocks:
+            file.write(np.ascontiguousarray(block).data)
+        file.flush()
+        rows = np.memmap(file, block.dtype, "r").reshape(-1, *block.shape[1:])
+        require(len(rows) == len(order), f"it has {len(rows)} frames, but {len(order)} ticks of its clock.")
+        for first in range(0, len(order), FRAMES_PER_BLOCK):
+            yield np.asarray(rows[order[first : first + FRAMES_PER_BLOCK]])

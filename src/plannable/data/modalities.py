@@ -1,5 +1,6 @@
 """The four kinds of observation, and the arrays that stand for them."""
 
+import re
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +26,11 @@ def kind_of(name: str, row_shape: tuple[int, ...], dtype: np.dtype) -> Kind:
     if dtype == np.uint8:
         return "text"
     return "audio" if "audio" in name.lower() and row_shape[0] >= MIN_AUDIO_SAMPLES else "sensors"
+
+
+def words(name: str) -> set[str]:
+    """The words of a column's name in lower case, however they are joined."""
+    return set(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)))
 
 
 def is_text(values: Any) -> bool:

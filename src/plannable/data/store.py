@@ -2,9 +2,10 @@
 
 Every column has a row per frame, so one index serves them all. The action row of an episode's
 last frame is padding, and a column that an episode lacks is a hole in its file. Raw rows cost disk
-space, and in return sampling is a memory copy.
+space, and in return sampling is a memory copy. Each episode has a checksum in each column.
 """
 
+import functools
 import hashlib
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,16 +14,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from jaxtyping import Bool
 
-from plannable.data.column import Column, map_file
-from plannable.data.episode import ActionSpace, Episode
+from plannable.data.column import Column, check_size, map_file
+from plannable.data.episode import ActionSpace, Episode, narrowed
+from plannable.data.inference import infer_schema
 from plannable.data.modalities import kind_of, rows_to_text
-from plannable.runtime.errors import PlannableError
-from plannable.runtime.files import StrPath, read_manifest
+from plannable.data.schema import ActionDimension, Field, Schema
+from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.files import DATASET, StrPath, read_manifest
 
-VERSION = 2  # version 1 has no "missing" and no text
-MANIFEST = "dataset.json"
+VERSION = 3  # 2 has no schema, checksums or float64, and 1 also no "missing" and no text
+MANIFEST = DATASET.manifest
 ACTIONS, STATE, OBSERVED = "actions", "state", "observations/"
 
 
@@ -38,16 +42,17 @@ class Dataset:
             self.action_space = ActionSpace.from_json(space) if space else None
             self.keys: list[str] = [key for shard in shards for key in shard["keys"]]
             self.lengths = np.array([frames for shard in shards for frames in shard["frames"]])
-            self.columns = {
-                name: Column(
-                    [
-                        map_file(column_file(self.path, i, j), sum(shard["frames"]), shape, np.dtype(dtype))
-                        for i, shard in enumerate(shards)
-                    ]
-                )
-                for j, (name, (shape, dtype)) in enumerate(manifest["columns"].items())
+            self._layout = {name: (tuple(row), np.dtype(dtype)) for name, (row, dtype) in manifest["columns"].items()}
+            self._files = {
+                name: [(column_file(self.path, i, j), sum(shard["frames"]), *row) for i, shard in enumerate(shards)]
+                for j, (name, row) in enumerate(self._layout.items())
             }
-            self._holders = {name: np.ones(len(self), bool) for name in self.columns}
+            for file in (file for files in self._files.values() for file in files):
+                check_size(*file)
+            self._schema = Schema.from_json(manifest["schema"]) if manifest.get("schema") else None
+            self._checksums = [each for shard in shards for each in shard.get("checksums", ())]
+            self._is_verified = np.zeros(len(self), bool)
+            self._holders = {name: np.ones(len(self), bool) for name in self._layout}
             for name, episodes in manifest.get("missing", {}).items():
                 self._holders[name][episodes] = False
             self._places = [
@@ -57,6 +62,17 @@ class Dataset:
             ]
         except (KeyError, TypeError, IndexError) as error:
             raise PlannableError(f"{self.path / MANIFEST} is damaged ({error!r}). Import it again.") from None
+
+    @functools.cached_property
+    def columns(self) -> dict[str, Column]:
+        return {name: Column([map_file(*file) for file in files]) for name, files in self._files.items()}
+
+    @property
+    def schema(self) -> Schema:
+        """For a dataset of format version 1 or 2, it is inferred on first use."""
+        if self._schema is None:
+            self._schema = infer_schema(self.unverified(), self.action_space, self._names_in_origin())
+        return self._schema
 
     @property
     def observations(self) -> dict[str, Column]:
@@ -69,13 +85,63 @@ class Dataset:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Episode:
-        shard, start, end = self._places[operator.index(index)]
-        rows = {name: c.parts[shard][start:end] for name, c in self.columns.items() if self._holders[name][index]}
+        self._verify(operator.index(index))
+        return self._episode(index)
+
+    def verify(self) -> None:
+        """Refuse a dataset whose files no longer hold what was written."""
+        for index in range(len(self)):
+            self._verify(index)
+
+    def unverified(self) -> list[Episode]:
+        """The episodes, without reading any frame to check it."""
+        return list(map(self._episode, range(len(self))))
+
+    def _rows(self, index: int) -> dict[str, np.ndarray]:
+        shard, start, end = self._places[index]
+        return {name: c.parts[shard][start:end] for name, c in self.columns.items() if self._holders[name][index]}
+
+    def _episode(self, index: int) -> Episode:
+        rows = self._rows(index)
         observations = {
             name: rows_to_text(values) if kind_of(name, values.shape[1:], values.dtype) == "text" else values
             for name, values in observed(rows).items()
         }
         return Episode(observations, rows[ACTIONS][:-1] if ACTIONS in rows else None, rows.get(STATE))
+
+    def _verify(self, index: int) -> None:
+        """Before format version 3 there is only the key, which covers the actions and three frames."""
+        if self._is_verified[index]:
+            return
+        advice = f"episode {index} is not what was written. Copy or import the dataset again."
+        if not self._checksums:
+            require(self._episode(index).key() == self.keys[index], f"{self.path} is damaged: {advice}")
+        else:
+            rows = self._rows(index)
+            for name, wanted in zip(self._layout, self._checksums[index], strict=False):
+                if name in rows and xxhash.xxh3_64_hexdigest(narrowed(rows[name]).data) != wanted:
+                    raise PlannableError(
+                        f"{self._files[name][self._places[index][0]][0]} is damaged: '{name}' of {advice}"
+                    )
+        self._is_verified[index] = True
+
+    def _names_in_origin(self) -> Schema:
+        """What the record of an import into format version 2 tells of the schema."""
+        chosen = self.origin.get("columns", {})
+        loose = [name for name in chosen.get("observe", ()) if name not in self.observations]
+        fields = {}
+        for name, column in self.observations.items():
+            if name not in chosen.get("observe", [name]):  # so it is the single camera, or the joined numbers
+                is_camera = len(column.row_shape) == 3
+                keys = tuple(key for key in loose if len(self.observations) == 1 or is_camera == ("im" in key.lower()))
+                fields[name] = Field(keys, keys if (len(keys),) == column.row_shape else None)
+        keys = tuple(filter(None, (chosen.get("action") or "").split(",")))
+        width = len(self.action_space.low) if self.action_space else 0
+        names = keys if len(keys) == width else [None] * width
+        actions = tuple(ActionDimension(name, "relative" if chosen.get("relative_to") else "unknown") for name in names)
+        return Schema(
+            self.origin.get("fps"), fields, actions, keys, unused=tuple(self.origin.get("unused_columns", ()))
+        )
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[i] for i in range(len(self)))
@@ -86,10 +152,11 @@ class Dataset:
             "path": str(self.path),
             "episodes": len(self),
             "frames": int(self.lengths.sum()),
-            "observations": {name: list(column.row_shape) for name, column in self.observations.items()},
-            "kinds": {name: kind_of(name, c.row_shape, c.dtype) for name, c in self.observations.items()},
+            "observations": {name: list(row) for name, (row, _) in observed(self._layout).items()},
+            "kinds": {name: kind_of(name, *row) for name, row in observed(self._layout).items()},
             "actions": asdict(self.action_space) if self.action_space else None,
-            "state": list(self.columns[STATE].row_shape) if STATE in self.columns else None,
+            "state": list(self._layout[STATE][0]) if STATE in self._layout else None,
+            "schema": self.schema.to_json(),
             "episodes_without": {
                 name.removeprefix(OBSERVED): int((~held).sum())
                 for name, held in self._holders.items()

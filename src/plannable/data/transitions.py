@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
-
-from plannable.data.episode import PIXELS
 
 DIVERGENT, ANOMALOUS = 1.7, 3.0  # surprises: one normal transition in 50 passes the first, and one in 1,000 the second
 
@@ -24,6 +22,9 @@ class Trail:
     @property
     def latent(self) -> Float[np.ndarray, "*batch latent"]:
         return self.latents[..., -1, :]
+
+    def __getitem__(self, rows: np.ndarray) -> "Trail":
+        return Trail(self.latents[rows], self.actions[rows])
 
     def after(
         self, chunk: Float[np.ndarray, "*batch block action"], latent: Float[np.ndarray, "*batch latent"]
@@ -52,19 +53,3 @@ class Sink(Protocol):
     """Where an agent reports: a ledger, a fleet or a server's client."""
 
     def submit(self, transitions: Transitions) -> object: ...
-
-
-def by_name(observation: Any, modalities: Sequence[str]) -> dict[str, np.ndarray]:
-    """A copy, since a camera's driver may write its next frame into the same buffer."""
-    bare = modalities[0] if len(modalities) == 1 else PIXELS
-    named = observation if isinstance(observation, Mapping) else {bare: observation}
-    return {
-        name: np.array(values.cpu() if hasattr(values, "cpu") else values)
-        for name, values in named.items()
-        if values is not None
-    }
-
-
-def stacked(observations: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    names = [name for name in observations[0] if all(name in each for each in observations)]
-    return {name: np.stack([each[name] for each in observations]) for name in names}

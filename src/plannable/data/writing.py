@@ -1,24 +1,31 @@
 """Write a dataset, a block of rows at a time, so that no episode has to fit in memory."""
 
+import json
 import math
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from plannable.data.episode import ActionSpace, Episode
+from plannable.data.episode import ActionSpace, Episode, narrowed
+from plannable.data.inference import infer_schema
 from plannable.data.modalities import is_image, is_text, text_to_rows
+from plannable.data.schema import ActionDimension, Declared, Field, Schema
 from plannable.data.store import ACTIONS, MANIFEST, OBSERVED, STATE, VERSION, Dataset, column_file
 from plannable.runtime.errors import PlannableError, naming, require
-from plannable.runtime.files import StrPath, new_folder, write_json
+from plannable.runtime.files import DATASET, StrPath, new_folder, write_json
 
 SHARD_BYTES = 1 << 30
 WORTH_A_THREAD = 1 << 20
 MAX_CHOICES = 1024
+FEW_CHOICES = 32  # whole numbers from 0 up to this are choices rather than amounts
+ROUNDING = 3e-3  # of a value's typical step. A column that float32 would round by more is kept as float64
 
 Blocks = Iterable[np.ndarray]
 """The rows of one column of one episode, in order."""
@@ -27,13 +34,46 @@ Blocks = Iterable[np.ndarray]
 def write_dataset(
     episodes: Iterable[Episode],
     out: StrPath,
+    rate: float | None = None,
     *,
     action_space: ActionSpace | None = None,
+    action_kind: str | None = None,
+    target_of: str | None = None,
+    max_change: float | Sequence[float] = (),
+    names: Mapping[str, Sequence[str]] | None = None,
     origin: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    quiet: bool = False,
 ) -> Dataset:
-    """Stream episodes into a dataset. With no `action_space`, the bounds are those of the logged actions."""
-    with new_folder(Path(out), MANIFEST, overwrite) as folder:
+    """Stream episodes into a dataset, and say on stderr what its schema is, unless `quiet`.
+
+    `rate`, `action_kind`, `target_of` and `max_change` are as in `Declared`. `names` gives those of the dimensions of
+    "actions" or of a modality. With no `action_space`, the bounds are those of the logged actions.
+    """
+    named = episodes.schema if isinstance(episodes, Dataset) else Schema()
+    if names:
+        fields = {name: Field(names=tuple(each)) for name, each in names.items() if name != ACTIONS}
+        named = replace(named, fields=fields, actions=tuple(map(ActionDimension, names.get(ACTIONS, ()))))
+    declared = Declared(rate, action_kind, target_of, tuple(np.ravel(max_change).tolist()))
+    inputs = [episodes.path] if isinstance(episodes, Dataset) else []
+    dataset = store_episodes(episodes, out, action_space, origin or {}, named, declared, overwrite, inputs)
+    if not quiet:
+        sys.stderr.write(dataset.schema.summary() + "\n")
+    return dataset
+
+
+def store_episodes(
+    episodes: Iterable[Episode],
+    out: StrPath,
+    action_space: ActionSpace | None,
+    origin: Mapping[str, Any],
+    named: Schema,
+    declared: Declared | None,
+    overwrite: bool,
+    inputs: Sequence[StrPath] = (),
+) -> Dataset:
+    """`named` is what the episodes' source says of their schema."""
+    with new_folder(Path(out), DATASET, overwrite, inputs) as folder:
         writer = DatasetWriter(folder, action_space)
         for index, episode in enumerate(episodes):
             with naming(f"Episode {index}"):
@@ -42,7 +82,7 @@ def write_dataset(
                     for name, values in episode.observations.items()
                 }
                 writer.add(observations, episode.actions, episode.state)
-        writer.finish(origin or {})
+        writer.finish(lambda episodes: origin, named, declared or Declared())
     return Dataset(out)
 
 
@@ -56,6 +96,8 @@ class DatasetWriter:
         self._columns_held: list[tuple[str, ...]] = []  # by episode
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._digests: dict[str, xxhash.xxh3_64] = {}  # of the episode being written
+        self._are_whole = True  # whether all actions came as integers
         self._column_file = cache(partial(column_file, folder))
         self._rows, self._low, self._high = 0, np.array(np.inf), np.array(-np.inf)
 
@@ -63,9 +105,9 @@ class DatasetWriter:
         require(observations, "it has no observations.")
         if not self._shards or self._rows * sum(map(self._row_bytes, self._layout)) >= SHARD_BYTES:
             column_file(self._folder, len(self._shards), 0).parent.mkdir()
-            self._shards.append({"frames": [], "keys": []})
+            self._shards.append({"frames": [], "keys": [], "checksums": []})
             self._rows = 0
-        known = len(self._layout)
+        known, self._digests = len(self._layout), {}
         try:
             frames, key = self._write_episode(observations, actions, state)
         except PlannableError:
@@ -78,28 +120,53 @@ class DatasetWriter:
         self._rows += frames
         self._shards[-1]["frames"].append(frames)
         self._shards[-1]["keys"].append(key)
+        self._shards[-1]["checksums"].append(
+            [(x := self._digests.get(name)) and x.hexdigest() for name in self._layout]
+        )
         extras = [name for name, values in ((ACTIONS, actions), (STATE, state)) if values is not None]
         self._columns_held.append((*(OBSERVED + name for name in observations), *extras))
 
-    def finish(self, origin: Mapping[str, Any]) -> None:
+    def finish(self, origin: Callable[[list[Episode]], Mapping[str, Any]], named: Schema, declared: Declared) -> None:
+        """`origin` makes the record of where the dataset came from, and may look at the stored episodes for that."""
         require(self._columns_held, "There are no episodes to store.")
         shards = [shard for shard in self._shards if shard["frames"]]
         for index in range(len(shards)):
             self._size_files(index)
         space = self._space if ACTIONS in self._layout else None
         if space is None and ACTIONS in self._layout:
-            bounds = ActionSpace(tuple(self._low.tolist()), tuple(self._high.tolist()))
-            space = ActionSpace.discrete(int(self._high[0]) + 1) if self._discrete else bounds
+            space = self._logged_space(declared)
         missing = {name: [i for i, held in enumerate(self._columns_held) if name not in held] for name in self._layout}
         manifest = {
             "version": VERSION,
-            "origin": dict(origin),
+            "origin": {},
             "action_space": asdict(space) if space else None,
             "columns": self._layout,
             "missing": {name: episodes for name, episodes in missing.items() if episodes},
             "shards": shards,
         }
-        write_json(self._folder / MANIFEST, manifest)
+        (self._folder / MANIFEST).write_text(json.dumps(manifest))
+        episodes = Dataset(self._folder).unverified()
+        for name, field in named.fields.items():
+            row = self._layout.get(OBSERVED + name, [None])[0]
+            require(
+                not field.names or row in (None, (len(field.names),)),
+                f"'{name}' has the shape {row}, unlike its names.",
+            )
+        schema = infer_schema(episodes, space, named, declared).to_json()
+        write_json(self._folder / MANIFEST, manifest | {"origin": dict(origin(episodes)), "schema": schema})
+
+    def _logged_space(self, declared: Declared) -> ActionSpace:
+        are_choices = self._are_whole and self._low.min() == 0 and 0 < self._high.max() < FEW_CHOICES
+        are_choices = are_choices and not (declared.action_kind or declared.target_of or declared.max_change)
+        if self._discrete or (are_choices and self._low.size == 1):
+            require(self._low.size == 1, "Discrete actions are one choice a step. Name one column with --action.")
+            return ActionSpace.discrete(int(self._high[0]) + 1)
+        require(
+            not are_choices,
+            "The actions are several small integers a step, as a MultiDiscrete space gives, but plannable takes one "
+            "choice or continuous values. If they are amounts, say so with --action-kind.",
+        )
+        return ActionSpace(tuple(self._low.tolist()), tuple(self._high.tolist()))
 
     def _write_episode(
         self, observations: Mapping[str, Blocks], actions: np.ndarray | None, state: np.ndarray | None
@@ -116,7 +183,8 @@ class DatasetWriter:
                 len(actions) == frames - 1,
                 f"it has {frames} frames and {len(actions)} rows of 'actions', not {frames - 1}.",
             )
-            actions = self._checked_actions(_as_stored(ACTIONS, actions, 0))
+            self._are_whole &= np.asarray(actions).dtype.kind in "iu"
+            actions = self._checked_actions(_as_stored(ACTIONS, actions, 0, self._is_double(ACTIONS)))
             self._write(ACTIONS, [actions, actions[-1:]])
             self._low = np.minimum(self._low, actions.min(0))
             self._high = np.maximum(self._high, actions.max(0))
@@ -137,11 +205,19 @@ class DatasetWriter:
     def _write(self, column: str, blocks: Blocks) -> int:
         rows, name = 0, column.removeprefix(OBSERVED)
         for block in blocks:
-            values = _as_stored(name, block, rows)
+            values = _as_stored(name, block, rows, self._is_double(column))
+            if values.dtype == np.float64 and self._layout.get(column) == (values.shape[1:], "<f4"):
+                self._widen(column)
             found = values.shape[1:], values.dtype.str
             first = self._layout.setdefault(column, found)
             require(found == first, f"the rows of '{name}' are {found}, but the first has {first}.")
-            write = partial(_write_at, self._file(column), (self._rows + rows) * self._row_bytes(column), values)
+            offset, digest = (
+                (self._rows + rows) * self._row_bytes(column),
+                self._digests.setdefault(column, xxhash.xxh3_64()),
+            )
+            write = partial(_write_at, self._file(column), offset, values, digest)
+            if rows:  # a checksum takes its blocks in order
+                self._wait()
             if values.nbytes > WORTH_A_THREAD:  # the next block is decoded meanwhile
                 self._wait()
                 self._writing = self._thread.submit(write)
@@ -149,6 +225,17 @@ class DatasetWriter:
                 write()
             rows += len(values)
         return rows
+
+    def _is_double(self, column: str) -> bool:
+        return column in self._layout and self._layout[column][1] == "<f8"
+
+    def _widen(self, column: str) -> None:
+        """Turn what has been written of a column into float64."""
+        self._wait()
+        for shard in range(len(self._shards)):
+            if (path := self._column_file(shard, list(self._layout).index(column))).exists():
+                np.fromfile(path, np.float32).astype(np.float64).tofile(path)
+        self._layout[column] = self._layout[column][0], "<f8"
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -160,7 +247,7 @@ class DatasetWriter:
         with self._file(column).open("rb", buffering=0) as file:
             for row in rows:
                 file.seek((self._rows + row) * size)
-                found.append(np.frombuffer(file.read(size), np.uint8))
+                found.append(np.frombuffer(file.read(size), self._layout[column][1]))
         return np.stack(found)
 
     def _size_files(self, shard: int) -> None:
@@ -177,14 +264,15 @@ class DatasetWriter:
         return math.prod(shape) * np.dtype(dtype).itemsize
 
 
-def _write_at(path: Path, offset: int, values: np.ndarray) -> None:
+def _write_at(path: Path, offset: int, values: np.ndarray, digest: xxhash.xxh3_64) -> None:
+    digest.update(narrowed(values).data)
     with path.open("r+b" if path.exists() else "wb") as file:
         file.seek(offset)
         file.write(values.data)
 
 
-def _as_stored(name: str, given: np.ndarray, first_row: int) -> np.ndarray:
-    """uint8 RGB images, rows of text, or finite float32 vectors."""
+def _as_stored(name: str, given: np.ndarray, first_row: int, is_double: bool) -> np.ndarray:
+    """uint8 RGB images, rows of text, or finite vectors, which are float32 unless that would lose their movements."""
     values = np.asarray(given)
     require(values.ndim and values.size, f"'{name}' holds no values.")
     if is_text(values):
@@ -196,10 +284,15 @@ def _as_stored(name: str, given: np.ndarray, first_row: int) -> np.ndarray:
         )
         return np.ascontiguousarray(values)
     require(values.dtype.kind in "buif", f"'{name}' holds {values.dtype} values, which are not numbers.")
+    values = values.reshape(len(values), -1)
     with np.errstate(over="ignore"):
-        values = np.ascontiguousarray(values.reshape(len(values), -1), np.float32)
-    check_finite(name, values, first_row)
-    return values
+        single = np.ascontiguousarray(values, np.float32)
+    check_finite(name, single, first_row)
+    if not is_double and values.itemsize >= 4 and values.dtype != np.float32:
+        rounding = np.abs(values - single).max(0)
+        steps = np.abs(np.diff(values.astype(np.float64, copy=False), axis=0)).sum(0) / max(len(values) - 1, 1)
+        is_double = bool(((rounding > ROUNDING * steps) & (steps > 1e-12 * np.abs(single[0]))).any())
+    return np.ascontiguousarray(values, np.float64) if is_double else single
 
 
 def check_finite(name: str, rows: np.ndarray, first_row: int = 0) -> None:

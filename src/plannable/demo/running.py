@@ -7,13 +7,12 @@ from typing import Any
 from plannable.audit.running import run_audit
 from plannable.demo import dose, pusht, tworoom
 from plannable.envs.collection import collect
-from plannable.model import checkpoint
 from plannable.report.audit import audit_sections, headline
 from plannable.report.page import write_report
 from plannable.report.training import training_section
 from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import require, require_positive
-from plannable.runtime.files import StrPath, check_free, check_no_file, write_json
+from plannable.runtime.files import DATASET, MODEL, StrPath, check_free, check_no_file, write_json
 from plannable.runtime.progress import Progress, silent
 from plannable.training.train import train
 
@@ -41,9 +40,10 @@ def run_demo(
     if minutes is not None:
         config = replace(config, steps=None, minutes=minutes)
     config.check()
-    check_free(out / "model", checkpoint.MANIFEST, overwrite)
+    check_free(out / "model", MODEL, overwrite, [demos])
+    check_free(out / "data", DATASET, overwrite, [demos])
     for path in (report, results):
-        check_no_file(path, overwrite)
+        check_no_file(path, overwrite, [demos])
     episodes = max(10, setup.episodes)
     data = collect(setup.simulator, out / "data", episodes, seed=seed, overwrite=overwrite, progress=progress)
     model = train(data, out / "model", config, overwrite=overwrite, device=device, progress=progress)

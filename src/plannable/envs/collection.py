@@ -10,8 +10,9 @@ import numpy as np
 
 from plannable.data.episode import Episode
 from plannable.data.images import MAX_STORED_SIZE
+from plannable.data.schema import ActionDimension, Schema
 from plannable.data.store import Dataset
-from plannable.data.writing import write_dataset
+from plannable.data.writing import store_episodes
 from plannable.envs.foreign import ForeignEnv, Observe, Policy
 from plannable.envs.registry import is_built_in, make_simulator
 from plannable.envs.simulator import Behaviour, Simulator, SimulatorEnv
@@ -62,6 +63,7 @@ def collect(
         steps = steps or simulator.episode_steps
         size = image_size or simulator.training_size
         space, origin["env"] = simulator.action_space, type(simulator).__name__
+        named = Schema(actions=(ActionDimension(kind="relative"),) * len(space.low))
         if policy is None:
             stream = _scripted(simulator, script, episodes, steps, size, seed)
         else:
@@ -70,7 +72,7 @@ def collect(
     else:
         make = partial(ForeignEnv, env, observe, image_size or FOREIGN_SIZE, options or {})
         example = make()
-        space = example.action_space
+        space, named = example.action_space, Schema(unused=tuple(example.unused))
         origin = origin | {"env": example.name, "options": dict(options or {})}
         origin["history"] = FOREIGN_HISTORY if example.observe == "pixels" else 1
         origin |= {} if policy else {"effort": example.effort}
@@ -83,7 +85,7 @@ def collect(
             yield episode
             progress("collect", done / episodes, f"{done} episodes")
 
-    return write_dataset(reported(), out, action_space=space, origin=origin, overwrite=overwrite)
+    return store_episodes(reported(), out, space, origin, named, None, overwrite)
 
 
 def play(

@@ -1,7 +1,11 @@
 """Any Gymnasium environment, seen as the store and the agent see things."""
 
+import functools
+import importlib
+import importlib.util
+import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -10,6 +14,7 @@ from jaxtyping import Float
 
 from plannable.data.episode import PIXELS, SENSORS, ActionSpace, Episode
 from plannable.data.images import as_rgb_bytes, shrink
+from plannable.data.modalities import words
 from plannable.runtime.errors import PlannableError, require
 
 Observe = Literal["pixels", "vector", "both"]
@@ -21,27 +26,53 @@ CALM, LEAST_EFFORT = 0.75, 1 / 16
 
 
 class ForeignEnv:
-    """Frames are the observation if that is an image, and otherwise what the environment renders."""
+    """Frames are the observation if that has images, and otherwise what the environment renders.
+
+    Each key of a Dict observation is a modality of its own, apart from goals, which are no part of the world.
+    """
 
     def __init__(self, env: str | gym.Env, observe: Observe | None, size: int, options: Mapping[str, Any]) -> None:
-        """With no `observe` it is pixels, if there are any."""
+        """With no `observe` it is pixels if there are any, or all of a Dict that has images."""
         self.env = _made(env, options, observe != "vector") if isinstance(env, str) else env
         self.name = self.env.spec.id if self.env.spec else type(self.env.unwrapped).__name__
         self._size = size
         space = self.env.observation_space
-        self._sees = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
-        has_pixels = self._sees or self.env.render_mode == "rgb_array"
-        self.observe = observe or ("pixels" if has_pixels else "vector")
+        leaves = (
+            dict(_leaves(space))
+            if isinstance(space, gym.spaces.Dict)
+            else {PIXELS if _is_picture(space) else SENSORS: space}
+        )
+        self.unused = [key for key, leaf in leaves.items() if "goal" in words(key) or isinstance(leaf, gym.spaces.Text)]
+        if len(self.unused) == len(leaves):
+            self.unused = [key for key in self.unused if "achieved" not in words(key)]
+        self._spaces = {key: leaf for key, leaf in leaves.items() if key not in self.unused}
+        self._cameras = [key for key, leaf in self._spaces.items() if _is_picture(leaf)]
+        self._vectors = [key for key in self._spaces if key not in self._cameras]
+        has_pixels = self._cameras or self.env.render_mode == "rgb_array"
+        self.observe = observe or ("both" if self._cameras and self._vectors else "pixels" if has_pixels else "vector")
         require(has_pixels or self.observe == "vector", f"{self.name} renders no 'rgb_array'. Use --observe vector.")
-        require(self.observe == "pixels" or not self._sees, f"{self.name} observes images only. Use --observe pixels.")
+        require(self.observe == "pixels" or self._vectors, f"{self.name} observes images only. Use --observe pixels.")
         self.action_space = _action_space(self.env.action_space, self.name)
         self.native: Any = None
         self._info: dict[str, Any] = {}
         if isinstance(env, str):
             weakref.finalize(self, self.env.close)
-        self.effort = 1.0  # the share of the action range that random actions use
-        if not (self.action_space.choices or self._sees):
-            self._choose_effort()
+
+    @functools.cached_property
+    def effort(self) -> float:
+        """The share of the action range that random actions use. Finding it takes random actions, and resets.
+
+        It is halved while that calms a system that would otherwise forget its state within one chunk.
+        """
+        if self.action_space.choices or not self._vectors:
+            return 1.0
+        effort, calm = 1.0, self._persistence(1.0)
+        while calm < CALM and effort > LEAST_EFFORT:
+            calm, before = self._persistence(effort / 2), calm
+            if calm < before + 0.03:
+                break
+            effort /= 2
+        return effort
 
     def reset(self, seed: int) -> None:
         self.native, self._info = self.env.reset(seed=seed)
@@ -59,25 +90,33 @@ class ForeignEnv:
         return any(map(self.step, actions))
 
     def observation(self) -> dict[str, np.ndarray]:
-        found = {} if self.observe == "pixels" else {SENSORS: self._vector()}
-        return found if self.observe == "vector" else {PIXELS: self._frame(), **found}
+        found = {} if self.observe == "pixels" else {key: self._vector(key) for key in self._vectors}
+        return (
+            found if self.observe == "vector" else {key: self._frame(key) for key in self._cameras or [PIXELS]} | found
+        )
 
     def state(self) -> Float[np.ndarray, "state"] | None:
+        """A copy, since an environment may update its own array in place."""
         if isinstance(self._info.get("state"), np.ndarray):
-            return self._info["state"].ravel()
-        return None if self._sees else self._vector()
+            return self._info["state"].flatten()
+        return self._all_vectors() if self._vectors else None
 
-    def random_actions(self, steps: int, rng: np.random.Generator) -> Float[np.ndarray, "steps action"]:
+    def random_actions(
+        self, steps: int, rng: np.random.Generator, effort: float | None = None
+    ) -> Float[np.ndarray, "steps action"]:
         """Each is held for a while, since white noise cancels out and gets nowhere. Some lie on the limits."""
         space = self.action_space
         low, high = np.array([space.low, space.high])
-        draws = 0.5 + self.effort * rng.uniform(-0.65, 0.65, (steps, len(low))).clip(-0.5, 0.5)
+        draws = 0.5 + (effort or self.effort) * rng.uniform(-0.65, 0.65, (steps, len(low))).clip(-0.5, 0.5)
         actions = rng.integers(space.choices, size=(steps, 1)) if space.choices else low + (high - low) * draws
         return actions.repeat(rng.integers(1, LONGEST_HOLD + 1, steps), 0)[:steps].astype(np.float32)
 
     def episode(self, steps: int, seed: int, policy: Policy | None) -> Episode:
+        width = len(self.action_space.low)
+        actions = (
+            np.empty((steps, width), np.float32) if policy else self.random_actions(steps, np.random.default_rng(seed))
+        )
         self.reset(seed)
-        actions = self.random_actions(steps, np.random.default_rng(seed))
         seen, states = [self.observation()], [self.state()]
         for step in range(steps):
             if policy:
@@ -90,26 +129,16 @@ class ForeignEnv:
         observations = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
         return Episode(observations, actions[: len(seen) - 1], None if states[0] is None else np.array(states))
 
-    def _choose_effort(self) -> None:
-        """Halve it while that calms a system that would otherwise forget its state within one chunk."""
-        calm = self._persistence()
-        while calm < CALM and self.effort > LEAST_EFFORT:
-            self.effort /= 2
-            calm, before = self._persistence(), calm
-            if calm < before + 0.03:
-                self.effort *= 2
-                return
-
-    def _persistence(self) -> float:
+    def _persistence(self, effort: float) -> float:
         """The mean correlation between the observation's varying values and the same 5 steps later."""
         pairs: list[tuple[np.ndarray, np.ndarray]] = []
         for seed in range(16):
             self.reset(seed)
-            path = [self._vector()]
-            for action in self.random_actions(60, np.random.default_rng(seed)):
+            path = [self._all_vectors()]
+            for action in self.random_actions(60, np.random.default_rng(seed), effort):
                 if self.step(action):
                     break
-                path.append(self._vector())
+                path.append(self._all_vectors())
             pairs += zip(path, path[5:], strict=False)
         if not pairs:
             return 0.0
@@ -126,21 +155,45 @@ class ForeignEnv:
         first_choice = getattr(self.env.action_space, "start", 0)
         return values - first_choice if space.choices else values.clip(space.low, space.high)
 
-    def _vector(self) -> Float[np.ndarray, "width"]:
-        return np.array(gym.spaces.flatten(self.env.observation_space, self.native), np.float32)
+    def _native(self, key: str) -> Any:
+        if not isinstance(self.env.observation_space, gym.spaces.Dict):
+            return self.native
+        return (
+            self.native[key]
+            if key in self.native
+            else functools.reduce(lambda x, part: x[part], key.split("/"), self.native)
+        )
 
-    def _frame(self) -> np.ndarray:
+    def _vector(self, key: str) -> Float[np.ndarray, "width"]:
+        values = np.array(gym.spaces.flatten(self._spaces[key], self._native(key)))
+        return values if values.dtype == np.float64 else values.astype(np.float32)
+
+    def _all_vectors(self) -> Float[np.ndarray, "width"]:
+        return np.concatenate([self._vector(key) for key in self._vectors])
+
+    def _frame(self, key: str) -> np.ndarray:
         try:
-            frame = self.native if self._sees else self.env.render()
+            frame = self._native(key) if self._cameras else self.env.render()
         except Exception as error:  # each renderer fails in its own way, such as with no display
             raise PlannableError(
-                f"{self.name} cannot render ({error}). Use --observe vector, or set MUJOCO_GL to egl or osmesa."
+                f"{self.name} cannot render ({error}). Use --observe vector, or set MUJOCO_GL=egl."
             ) from None
-        return np.array(shrink(as_rgb_bytes(np.asarray(frame)[None], PIXELS), self._size)[0])
+        return np.array(shrink(as_rgb_bytes(np.asarray(frame)[None], key), self._size)[0])
+
+
+def _leaves(space: gym.spaces.Dict, prefix: str = "") -> Iterator[tuple[str, gym.Space]]:
+    for key, part in space.items():
+        yield from _leaves(part, f"{prefix}{key}/") if isinstance(part, gym.spaces.Dict) else [(f"{prefix}{key}", part)]
+
+
+def _is_picture(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
 
 
 def _made(name: str, options: Mapping[str, Any], render: bool) -> gym.Env:
     """With no time limit of its own, since collection and suites set theirs."""
+    if os.environ.get("MUJOCO_GL") == "osmesa" and importlib.util.find_spec("triton"):
+        importlib.import_module("triton")  # each has an LLVM of its own, and Triton's crashes if it loads second
     try:
         env = gym.make(name, max_episode_steps=-1, **options)
         if render and "rgb_array" in env.metadata.get("render_modes", ()) and "render_mode" not in options:

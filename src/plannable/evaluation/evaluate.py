@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from plannable.data.episode import Episode
-from plannable.data.importing import checked_range, logged_motion
+from plannable.data.episode import Episode, motion_key
+from plannable.data.importing import logged_motion
 from plannable.data.store import MANIFEST
 from plannable.envs.registry import is_built_in
 from plannable.evaluation import runner
@@ -18,10 +18,10 @@ from plannable.evaluation.statistics import Estimate, paired_difference, rate
 from plannable.evaluation.suites import Suite, make_suite
 from plannable.model.checkpoint import load
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
 from plannable.planning.mcts import MCTS
 from plannable.planning.planners import Planning, Strategy, make_strategy
 from plannable.planning.sampling import SamplingPlanner
+from plannable.policy.agent import Agent
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
@@ -92,7 +92,7 @@ def evaluate(
         baselines = {"random": replays.run(replays.random_actions), "do_nothing": replays.run(replays.do_nothing)}
         return Result(replays.suite, agent.cost_name, repr(agent.strategy), outcome, baselines)
     world_model = model.model if isinstance(model, Agent) else model
-    trained_on = world_model.record.get("train_keys", ())
+    trained_on = [key for name in ("train_keys", "train_motions") for key in world_model.record.get(name, ())]
     tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, set(trained_on)))
     if cost == ORACLE:
         require(tasks.env == "tworoom", "Only tworoom has an oracle.")
@@ -115,8 +115,10 @@ def _unseen(data: StrPath, episodes: range | None, trained_on: set[str]) -> list
         f"The model may have trained on episodes of {data}, which cannot be told from a source. Give the dataset "
         "that it was imported to, or name unseen episodes with --episodes.",
     )
-    logged = logged_motion(data)
-    chosen = [logged[i] for i in checked_range(episodes, len(logged), data)]
-    unseen = [episode for episode in chosen if episode.key() not in trained_on]
+    unseen = [
+        episode
+        for episode in logged_motion(data, episodes)
+        if not {episode.key(), episode.actions is not None and motion_key(episode.actions)} & trained_on
+    ]
     require(unseen, f"{data} has no episodes in that range that the model was not trained on.")
     return unseen

@@ -5,18 +5,18 @@ Nothing is known of the task, so a goal is reached when the observation is as go
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from jaxtyping import Float
 
-from plannable.data.episode import PIXELS, SENSORS
 from plannable.data.images import shrink
 from plannable.envs.foreign import ForeignEnv, Observe
 from plannable.evaluation.runner import Outcome
 from plannable.evaluation.suites import Suite, checked_count, goal_offset
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
+from plannable.policy.agent import Agent
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
 
@@ -69,17 +69,22 @@ def replays_for(
 ) -> Replays:
     """The environment is made, and seen, as it was for the model's training data."""
     config, steps = model.config, goal_offset(suite)
-    views: dict[tuple[str, ...], Observe] = {(PIXELS,): "pixels", (SENSORS,): "vector", (PIXELS, SENSORS): "both"}
-    observe = views.get(tuple(config.modalities))
-    require(observe, f"The model observes {list(config.modalities)}, but an environment gives 'pixels' or 'sensors'.")
-    options = model.record.get("environments", {}).get(env, {})
-    foreign = ForeignEnv(env, observe, config.modalities.get(PIXELS, (0,))[0], options)
+    sizes = [shape[0] for name, shape in config.modalities.items() if config.kind(name) == "image"]
+    observe: Observe = "both" if sizes and config.sensors else "pixels" if sizes else "vector"
+    foreign = ForeignEnv(env, observe, max(sizes, default=0), _recorded_options(model, env))
     require(steps, f"{foreign.name} has no suite '{suite}'. Its suites are goN, such as go25.")
     require(
         foreign.action_space.width == config.action_width and foreign.action_space.choices == model.codec.space.choices,
         f"The model's actions do not fit those of {foreign.name}. Choose the environment that it was trained on.",
     )
     return _make_replays(foreign, suite, steps, checked_count(goals, seed), seed, progress)
+
+
+def _recorded_options(model: WorldModel, env: str | gym.Env) -> Mapping[str, Any]:
+    """A model records an environment under its registered id, which has no module and has a version."""
+    name = env.rpartition(":")[2] if isinstance(env, str) else None
+    recorded = model.record.get("environments", {})
+    return next((options for known, options in recorded.items() if name in (known, known.rpartition("-v")[0])), {})
 
 
 def _make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int, progress: Progress) -> Replays:
@@ -89,7 +94,7 @@ def _make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int,
     require(len(pilots) > 1, f"Random actions end {env.name} within {steps} steps. Choose a shorter suite.")
     starts, ends = (np.stack([_features(pair[side]) for pair in pilots]) for side in (0, 1))
     spread = np.concatenate([starts, ends]).std(0)
-    scale = 1 / np.where(spread > 0, spread, np.inf) if SENSORS in pilots[0][0] else np.ones_like(spread)
+    scale = 1 / np.where(spread > 0, spread, np.inf) if env.observe != "pixels" else np.ones_like(spread)
     scale = scale / np.sqrt(TOLERANCE * np.median(np.square((ends - starts) * scale).sum(1)) + 1e-12)
     seeds, states, goals = [], [], []
     for _ in range(TRIES_PER_GOAL * count):
@@ -111,9 +116,9 @@ def _make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int,
 
 def _replay(env: ForeignEnv, seed: int, steps: int) -> tuple[Observation, Observation] | None:
     """The first and the last observation, unless the episode ends."""
+    actions = env.random_actions(steps, np.random.default_rng(seed))
     env.reset(seed)
-    start = env.observation()
-    ended = env.follow(env.random_actions(steps, np.random.default_rng(seed)))
+    start, ended = env.observation(), env.follow(actions)
     return None if ended else (start, env.observation())
 
 
@@ -142,9 +147,10 @@ def distance(observation: Observation, goal: Observation, scale: np.ndarray) -> 
 
 
 def _features(observation: Observation) -> Float[np.ndarray, "features"]:
-    if SENSORS in observation:
-        return observation[SENSORS]
-    return shrink(observation[PIXELS][None], COMPARED_SIZE).ravel().astype(np.float32)
+    vectors = [values for values in observation.values() if values.ndim == 1]
+    return np.concatenate(
+        vectors or [shrink(x[None], COMPARED_SIZE).ravel().astype(np.float32) for x in observation.values()]
+    )
 
 
 def neutral_action(env: ForeignEnv) -> np.ndarray:

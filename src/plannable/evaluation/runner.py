@@ -12,9 +12,9 @@ from plannable.envs.registry import make_simulator
 from plannable.envs.simulator import Actions, Simulator, States
 from plannable.envs.tworoom import route_length
 from plannable.evaluation.suites import Suite
-from plannable.planning.agent import Agent
 from plannable.planning.costs import AlongPlan
 from plannable.planning.problem import Planner, Problem
+from plannable.policy.agent import Agent
 from plannable.runtime.progress import Progress, silent
 
 Act = Callable[[States, Bool[np.ndarray, "n"]], Actions]

@@ -9,21 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
+from plannable.data.observations import Observation
 from plannable.data.transitions import Trail, Transitions
 from plannable.loop.experience import Experience
-from plannable.loop.interface import Decision, Profile, Receipt
 from plannable.loop.ledger import LOCAL, Ledger
 from plannable.loop.updating import Update, update
-from plannable.loop.verification import Atlas, Region, as_state, surprises
+from plannable.loop.verification import Atlas, Region, surprises
 from plannable.loop.versions import Versions
 from plannable.model.checkpoint import load
-from plannable.model.inputs import Observation, checked_actions, checked_observation
+from plannable.model.inputs import checked_actions
 from plannable.model.world_model import WorldModel
+from plannable.policy.interface import Decision, Receipt
+from plannable.policy.local import as_state, profile_of
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
+from plannable.runtime.graphs import drawing_random_numbers
 from plannable.runtime.progress import Progress, silent
 from plannable.training.calibration import calibrate_surprise
 from plannable.training.table import affordable
@@ -44,17 +46,10 @@ class Fleet:
         device: str = "auto",
         **options: Any,
     ) -> None:
-        """A `trusted` contributor's word alone shows that the world has changed. `options` go to the agent."""
+        """A `trusted` contributor's word alone shows that the world has changed. `options` are those of an agent."""
         base, self.trusted = load(model, device), set(trusted)
         self.folder = Path(folder or f"{Path(model).resolve()}.fleet")
-        self.profile = Profile(
-            base.fingerprint(),
-            list(base.config.modalities),
-            base.config.latent,
-            base.action_block,
-            base.config.predictor.history,
-            base.codec.space,
-        )
+        self.profile = profile_of(base)
         if "surprise" not in base.fitted:  # format version 1
             base.fitted["surprise"] = calibrate_surprise(base, Experience.remembered(base).table(base).acted)
         with ExitStack() as stack:
@@ -63,7 +58,8 @@ class Fleet:
             self.ledger.expect(
                 self.profile.encoder, [[base.config.latent], [base.action_block, len(base.codec.space.low)]]
             )
-            self.versions = Versions(base, self.ledger, self.folder, options)
+            self.ledger.set_note("schema", base.schema.to_json())
+            self.versions = Versions(base, Path(model), self.ledger, self.folder, options)
             self.atlas = Atlas(base)
             self.close = stack.pop_all().close
         self._planning, self._changing = threading.Lock(), threading.RLock()
@@ -100,35 +96,11 @@ class Fleet:
         if actions.size:
             checked_actions(actions, profile.space, profile.action_block)
 
-    @torch.no_grad()
-    def plan(
-        self,
-        state: Trail,
-        goal: Float[np.ndarray, "*batch latent"],
-        committed: Float[np.ndarray, "*batch block action"] | None = None,
-        previous: Float[np.ndarray, "*batch steps action"] | None = None,
-        goal_is_whole: bool | Bool[np.ndarray, "*batch"] = True,
-    ) -> Decision:
-        """From `state`, or from where the `committed` chunk will lead. `previous` is the last plan, to start from."""
-        version, batch = self.versions.current, state.latents.shape[:-2]
-        model, agent, count = version.model, version.agent, int(np.prod(batch))
-        latents, between = (x.reshape(count, *x.shape[len(batch) :]) for x in (state.latents, state.actions))
-        start = as_state(model, Trail(latents, between))
-        target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, -1)
-        lost = agent.doubts(target) & np.ravel(goal_is_whole)
-        if committed is not None:
-            chunk = model.chunks(committed).view(count, 1, -1)
-            lost |= agent.doubts(start.latent)
-            start = start.after(chunk[:, 0], model.predict(start, chunk)[:, 0], self.profile.history)
-        guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
-        guess = guess if guess is not None and guess.shape[1] == agent.strategy.horizon else None
+    def plan(self, state: Trail, goal: Float[np.ndarray, "*batch latent"], *given: Any, **named: Any) -> Decision:
+        """As `Policy.plan`, by the version in use."""
+        policy = self.versions.current.policy
         with self._planning:
-            plans, statuses = agent.plan(start, target, guess, observed=committed is None)
-        actions = model.codec.to_raw(plans).cpu().numpy()
-        statuses = np.where(lost & (statuses == "ok"), "uncertain", statuses).reshape(batch)
-        return Decision(
-            actions.reshape(*batch, *actions.shape[1:]), statuses if batch else str(statuses), version.number
-        )
+            return policy.plan(state, goal, *given, **named)
 
     def submit(self, transitions: Transitions, contributor: str = LOCAL) -> Receipt:
         """Verify them afresh, whatever they say of themselves, and store them."""
@@ -147,7 +119,7 @@ class Fleet:
         require(len(counts) == 1, "There must be as many episodes, steps and observations as transitions.")
         for frames in transitions.observations or ():
             require(
-                checked_observation(frames, model.config)[1] == (model.action_block + 1,),
+                model.inputs.checked(frames)[1] == (model.action_block + 1,),
                 f"Each transition's observations need {model.action_block + 1} frames.",
             )
         surprise = model.surprise_of(as_state(model, trails)).cpu().numpy()
@@ -161,7 +133,7 @@ class Fleet:
 
     def update(self, steps: int = 1500, progress: Progress = silent) -> Update:
         """Train a candidate, and swap it in if it passes. Other threads carry on meanwhile."""
-        with self._changing:
+        with self._changing, drawing_random_numbers():
             seen = len(self.ledger)
             outcome = update(
                 self.versions.base, self.model, self.ledger.recent(TRAINED_ON), self.trusted, steps, progress

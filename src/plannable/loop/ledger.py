@@ -17,9 +17,10 @@ import numpy as np
 from plannable.data.episode import ActionSpace, Episode
 from plannable.data.images import shrink
 from plannable.data.modalities import is_image
+from plannable.data.schema import Declared, Schema
 from plannable.data.store import Dataset
 from plannable.data.transitions import ANOMALOUS, Frames, Transitions
-from plannable.data.writing import write_dataset
+from plannable.data.writing import store_episodes
 from plannable.loop.log import Log
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath
@@ -178,7 +179,14 @@ class Ledger:
         encoder, _ = self.note("layout") or (None, None)
         return {"kind": "ledger", "encoder": encoder, "transitions": len(self), "contributors": members}
 
-    def to_dataset(self, out: StrPath, *, action_space: ActionSpace | None = None, overwrite: bool = False) -> Dataset:
+    def to_dataset(
+        self,
+        out: StrPath,
+        *,
+        action_space: ActionSpace | None = None,
+        declared: Declared | None = None,
+        overwrite: bool = False,
+    ) -> Dataset:
         """Each unbroken run of transitions that came with their observations becomes an episode."""
         keys = self._rows(
             f"SELECT contributor, episode, step, id FROM transitions WHERE observations NOT NULL AND {INCLUDED} "
@@ -187,7 +195,10 @@ class Ledger:
         require(keys, f"{self.path} holds no observations. Give agents keep_observations=True.")
         runs = groupby(enumerate(keys), lambda item: (*item[1][:2], item[1][2] - item[0]))
         episodes = (self._episode([key[3] for _, key in run]) for _, run in runs)
-        return write_dataset(episodes, out, action_space=action_space, origin={"format": "ledger"}, overwrite=overwrite)
+        schema = Schema.from_json(known) if (known := self.note("schema")) else Schema()  # which a fleet leaves here
+        return store_episodes(
+            episodes, out, action_space, {"format": "ledger"}, schema, declared, overwrite, [self.path]
+        )
 
     def close(self) -> None:
         self._db.close()

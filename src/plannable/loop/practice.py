@@ -9,9 +9,9 @@ from torch import Tensor
 from plannable.loop.imagination import ImaginedEnv
 from plannable.model.prior import ActionPrior
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
 from plannable.planning.planners import PATIENCE, Planning, Strategy
 from plannable.planning.sampling import CEM
+from plannable.policy.local import LocalPolicy
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.progress import Progress, silent
 from plannable.training.budget import Budget
@@ -45,14 +45,14 @@ def practise(
     """A copy whose action prior has learned what the planner does in imagination. Refused chunks teach nothing."""
     require_positive(transitions=transitions, steps=steps)
     env = ImaginedEnv(model, min(ENVIRONMENTS, transitions))
-    teacher = Agent(model, planner=planner, cautious=False, seed=seed)
+    teacher = LocalPolicy(model, planner=planner, cautious=False, seed=seed)
     lessons = []
     idle = np.zeros(env.num_envs, bool)
     rounds = -(-transitions // env.num_envs)
     env.reset(seed=seed)
     for done in range(rounds):
         state, goal = env.state, env.goal
-        chunks = teacher.plan(state, goal)[0][:, :1]
+        chunks = teacher.search(state, goal)[0][:, :1]
         *_, info = env.step(model.codec.to_raw(chunks))
         taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
         lessons.append([x[taught] for x in (state.latent, goal, model.part("reach")(state.latent, goal), chunks[:, 0])])

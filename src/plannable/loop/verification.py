@@ -14,6 +14,7 @@ from plannable.loop.log import Log
 from plannable.model.memory import assign
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
+from plannable.policy.local import as_state
 
 REGIONS = 48
 RECENT = 100  # transitions of each contributor that speak for a region
@@ -30,13 +31,6 @@ class Region:
     transitions: int
     persistent: bool  # a trusted contributor says so, or else most contributors and at least two
     latent: list[float]  # of its most typical divergent transition, which `similar` and `draw` can show
-
-
-def as_state(model: WorldModel, trail: Trail) -> State:
-    latents, actions = (
-        torch.tensor(x, dtype=torch.float32, device=model.device) for x in (trail.latents, trail.actions)
-    )
-    return State(latents, model.codec.to_chunks(actions.flatten(-3, -2)))
 
 
 def surprises(model: WorldModel, log: Log) -> Float[np.ndarray, "n"]:

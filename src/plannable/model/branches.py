@@ -62,23 +62,39 @@ class Standardise(nn.Module):
 
 
 class Foreground(nn.Module):
-    """What differs from the median frame. A grey level or two of difference is rounding, and is dropped."""
+    """What differs from the median frame.
+
+    A grey level or two of difference is rounding, and is dropped. So is the share `edges` of the way to a neighbouring
+    pixel's value, since frames that come at another size are resampled into slightly other edges.
+    """
 
     background: Tensor
     scale: Tensor
+    bounds: Tensor  # between which a pixel is background
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, edges: float) -> None:
         super().__init__()
+        self.edges = edges
+        self.register_buffer("bounds", torch.zeros(2, size, size, 3), persistent=False)
+        self.register_load_state_dict_post_hook(Foreground._set_bounds)
         self.register_buffer("background", torch.zeros(size, size, 3))
         self.register_buffer("scale", torch.ones(()))
 
     def adapt(self, sample: UInt8[Tensor, "n size size 3"]) -> None:
         self.background.copy_(sample[:256].float().median(0).values)
         self.scale.fill_(1 / (sample[:256] - self.background).square().mean().sqrt().clamp_min(1))
+        self._set_bounds()
+
+    def _set_bounds(self, *_: object) -> None:
+        planes = self.background.permute(2, 0, 1)
+        extremes = torch.stack([-F.max_pool2d(-planes, 3, 1, 1), F.max_pool2d(planes, 3, 1, 1)]).permute(0, 2, 3, 1)
+        self.bounds.copy_(self.background.lerp(extremes, self.edges).round())
+        self.bounds.add_(self.bounds.new_tensor([-2, 2]).view(2, 1, 1, 1))
 
     def forward(self, images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n size size 3"]:
         dtype = torch.bfloat16 if torch.is_autocast_enabled(images.device.type) else torch.float32  # exact for bytes
-        return F.softshrink(images.to(dtype).sub_(self.background.to(dtype)), 2).mul_(self.scale)
+        values = images.to(dtype)
+        return values.sub_(values.clamp(*self.bounds.to(dtype))).mul_(self.scale)
 
 
 class ConvBranch(ImageBranch):
@@ -89,9 +105,9 @@ class ConvBranch(ImageBranch):
 
     places: Tensor
 
-    def __init__(self, size: int, channels: int) -> None:
+    def __init__(self, size: int, channels: int, edges: float) -> None:
         super().__init__(size)
-        self.foreground = Foreground(size)
+        self.foreground = Foreground(size, edges)
         self.layers = nn.Sequential(
             nn.Conv2d(3, channels, 4, 4),
             nn.ReLU(inplace=True),
@@ -149,10 +165,14 @@ class DinoBranch(ImageBranch):
 class SensorBranch(Branch):
     features = 128
 
-    def __init__(self, sensors: int, shared_scale: bool = False) -> None:
+    def __init__(self, sensors: int, shared_scale: bool = False, offset: tuple[float, ...] = ()) -> None:
         super().__init__()
         self.standardise = Standardise(sensors, shared_scale)
         self.layers = mlp(sensors, self.features, self.features)
+        self.offset = offset
+
+    def prepare(self, raw: Float[Tensor, "n sensors"]) -> Float[Tensor, "n sensors"]:
+        return (raw.double() - torch.tensor(self.offset, dtype=torch.float64) if self.offset else raw).float()
 
     def adapt(self, prepared: Tensor) -> None:
         self.standardise.adapt(prepared)

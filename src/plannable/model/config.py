@@ -1,7 +1,7 @@
 """The shape of a world model. It is saved with the weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from plannable.data.modalities import Kind, is_image
@@ -47,6 +47,7 @@ class ModelConfig:
     latent: int = 32
     encoder: EncoderKind = "conv"  # for images
     channels: int = 32  # of the first convolution
+    edges: float = 0.0  # the share of the background's local contrast that the convolutional encoder ignores
     projector: int = 256  # hidden width
     vit: ViTConfig = ViTConfig()
     predictor: PredictorConfig = PredictorConfig()
@@ -55,6 +56,7 @@ class ModelConfig:
     sentence_encoder: str = SENTENCE_ENCODER
     sentence_width: int = 384
     fills: bool = False  # whether it can do without some of its modalities
+    offsets: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # taken off readings too large for float32
 
     def kind(self, name: str) -> Kind:
         if is_image(self.modalities[name]):
@@ -75,6 +77,7 @@ class ModelConfig:
         nested: dict[str, Any] = {
             "modalities": {name: tuple(shape) for name, shape in content["modalities"].items()},
             **{kind: tuple(content.get(kind, ())) for kind in ("audio", "text")},
+            "offsets": {name: tuple(values) for name, values in content.get("offsets", {}).items()},
             "vit": ViTConfig(**content["vit"]),
             "predictor": PredictorConfig(**content["predictor"]),
         }

@@ -49,7 +49,9 @@ def wrap(
         text=text,
     )
     codec = ActionCodec.from_corpus(corpus, action_block)
-    return WorldModel(config, codec, encoder, _Predictor(predict, config, codec)).to(device).eval()
+    model = WorldModel(config, codec, encoder, _Predictor(predict, config, codec))
+    model.schema = corpus.schema
+    return model.to(device).eval()
 
 
 class _Unchanged(Branch):

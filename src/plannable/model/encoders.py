@@ -69,7 +69,7 @@ def _branch(name: str, config: ModelConfig) -> branches.Branch:
         case "text", _:
             return branches.TextBranch(config.sentence_encoder, config.sentence_width)
         case "sensors", _:
-            return branches.SensorBranch(size)
+            return branches.SensorBranch(size, offset=config.offsets.get(name, ()))
         case "image", "conv":
-            return branches.ConvBranch(size, config.channels)
+            return branches.ConvBranch(size, config.channels, config.edges)
     return (branches.ViTBranch if config.encoder == "vit" else branches.DinoBranch)(size, config.vit)

@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from plannable.model.config import ModelConfig
@@ -13,7 +13,7 @@ from plannable.model.noise import RANK
 from plannable.model.predictor import Perturb, Predictor
 from plannable.model.rollouts import Trace
 from plannable.model.state import State, join_time
-from plannable.runtime.errors import require
+from plannable.runtime.errors import PlannableError
 
 
 class LatentModel(nn.Module):
@@ -32,7 +32,14 @@ class LatentModel(nn.Module):
         return float(self.part("uncertainty").ceiling)
 
     def part(self, name: str) -> Any:
-        require(name in self.fitted, f"This model has no fitted '{name}'. Run `plannable fit MODEL DATA`.")
+        if name not in self.fitted:
+            is_wrapped = self.config.encoder == "custom"
+            way_out = (
+                "A wrapped model plans with the cost 'latent' alone."
+                if is_wrapped
+                else "Run `plannable fit MODEL DATA`."
+            )
+            raise PlannableError(f"This model has no fitted '{name}'. {way_out}")
         return self.fitted[name]
 
     def fingerprint(self) -> str:
@@ -63,18 +70,20 @@ class LatentModel(nn.Module):
         """Epistemic uncertainty over its ceiling. A doubtful chunk taints those after it."""
         return self.signal_ratios(state, chunks, latents)[..., 0 if observed else 1 :].amax(-1).cummax(-1).values
 
-    def is_unfamiliar(self, latents: Float[Tensor, "*batch latent"]) -> Bool[Tensor, "*batch"]:
-        """Whether encoded observations lie so far from the data that every rollout from them is refused."""
+    def unfamiliarity(self, latents: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch"]:
+        """How far encoded observations lie from the data. Above 1, every rollout from them is refused."""
         uncertainty = self.part("uncertainty")
         actions = latents.new_zeros(*latents.shape[:-1], self.config.action_width)
-        return uncertainty.remembered_gaps(self.part("memory"), latents, actions)[..., 0] > uncertainty.ceiling
+        return uncertainty.remembered_gaps(self.part("memory"), latents, actions)[..., 0] / uncertainty.ceiling
 
     def trace(self, state: State, chunks: Float[Tensor, "*batch chunks chunk"], observed: bool = True) -> Trace:
         """Predictions with both uncertainties. `observed` is false for a state that was itself predicted."""
         latents, noise = self.predict(state, chunks), self.part("noise")
         chunks = chunks.expand(*latents.shape[:-1], -1)
-        aleatoric = noise.variance(noise(_path(state, latents)[..., :-1, :], chunks))
-        return Trace(latents, self.doubt(state, chunks, latents, observed), aleatoric)
+        before = _path(state, latents)[..., :-1, :]
+        return Trace(
+            before, latents, self.doubt(state, chunks, latents, observed), noise.variance(noise(before, chunks))
+        )
 
     @torch.no_grad()
     def surprise_of(self, path: State) -> Float[Tensor, "*batch"]:

@@ -1,4 +1,4 @@
-"""Import a LeWM checkpoint of stable-worldmodel: `config.json` and `weights.pt`.
+"""Import a LeWM checkpoint of stable-worldmodel: `config.json` beside `weights.pt` or `weights_epoch_N.pt`.
 
 The configuration is only read, never instantiated, and sizes come from the tensors wherever they can.
 """
@@ -13,16 +13,15 @@ import torch
 from torch import Tensor
 
 from plannable.data.episode import PIXELS
-from plannable.data.readers.opening import CHECKPOINT_FILES
+from plannable.data.readers.opening import CHECKPOINT_CONFIG, CHECKPOINT_WEIGHTS, checkpoint_weights
 from plannable.model import checkpoint
 from plannable.model.config import MAX_HISTORY, ModelConfig, PredictorConfig, ViTConfig
 from plannable.model.pretrained import vit_weights
 from plannable.model.world_model import WorldModel
-from plannable.runtime.errors import PlannableError, require
-from plannable.runtime.files import StrPath, new_folder, read_json
-from plannable.runtime.hub import hub_folder
+from plannable.runtime.errors import PlannableError, require, required
+from plannable.runtime.files import MODEL, StrPath, new_folder, read_json
+from plannable.runtime.hub import Repository
 
-CONFIG, WEIGHTS = CHECKPOINT_FILES
 HEAD_WIDTH = 64  # of every ViT size that LeWM offers
 
 RENAMES = {
@@ -39,29 +38,35 @@ RENAMES = {
 
 def import_lewm(source: StrPath, out: StrPath, action_block: int = 5, *, overwrite: bool = False) -> WorldModel:
     """Convert a checkpoint into a model, which plans once `fit` has seen its training data."""
-    with new_folder(Path(out), checkpoint.MANIFEST, overwrite) as folder:
+    with new_folder(Path(out), MODEL, overwrite, [source]) as folder:
         model = read_lewm(source, action_block)
         checkpoint.save(model, folder)
     return model
 
 
 def read_lewm(source: StrPath, action_block: int = 5) -> WorldModel:
-    folder = Path(source) if Path(source).exists() else hub_folder(str(source), [CONFIG, WEIGHTS])
-    for name in (CONFIG, WEIGHTS):
-        require((folder / name).is_file(), f"{source} has no {name}. A LeWM checkpoint has {CONFIG} and {WEIGHTS}.")
+    if Path(source).exists():
+        file = required(
+            checkpoint_weights(Path(source)), f"{source} has no {CHECKPOINT_WEIGHTS} or weights_epoch_N.pt."
+        )
+    else:
+        _, file = map(Repository.named(source).file, (CHECKPOINT_CONFIG, CHECKPOINT_WEIGHTS))
+    config = file.with_name(CHECKPOINT_CONFIG)
+    require(config.is_file(), f"{source} has no {CHECKPOINT_CONFIG}, which a LeWM checkpoint keeps beside its weights.")
     try:
-        weights = torch.load(folder / WEIGHTS, map_location="cpu", weights_only=True)
+        weights = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
         raise PlannableError(
-            f"{folder / WEIGHTS} is not a plain state dict. It may be truncated, a Git LFS pointer, or a pickled "
+            f"{file} is not a plain state dict. It may be truncated, a Git LFS pointer, or a pickled "
             "object, which is never run. Download it again, or save `model.state_dict()`."
         ) from None
     try:
-        model = WorldModel(_config(read_json(folder / CONFIG), weights, action_block), None)
+        content = read_json(config)
+        model = WorldModel(_config(content.get("model", content), weights, action_block), None)
         model.load_state_dict(_converted(weights, model.config))
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise PlannableError(f"{source} does not hold the LeWM architecture: {error!r:.300}") from None
-    model.record = {"imported_from": "LeWM"}
+    model.record = {"imported_from": "LeWM", "weights_file": file.name}
     return model.eval().requires_grad_(False)
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from plannable.model.vit import ViT
-from plannable.runtime.hub import hub_folder
+from plannable.runtime.hub import Repository
 
 DINO = "facebook/dinov2-small"
 
@@ -28,7 +28,7 @@ LAYER_SCALES = {"layer_scale1": "out", "layer_scale2": "contract"}
 
 
 def load_dino(vit: ViT) -> None:
-    weights = load_file(hub_folder(DINO, ["model.safetensors"]) / "model.safetensors")
+    weights = load_file(Repository(DINO).file("model.safetensors"))
     vit.load_state_dict(vit_weights(weights, "", vit.grid))
 
 

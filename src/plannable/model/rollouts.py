@@ -15,6 +15,7 @@ Predicate = Callable[[Float[Tensor, "*batch latent"]], Bool[Tensor, "*batch"]]
 
 STOPS = np.array(["horizon", "goal", "constraint", "uncertain"])  # where several hold, the last one counts
 HORIZON, GOAL, CONSTRAINT, UNCERTAIN = range(4)
+POINTS = 10  # at which a constraint is checked along a chunk
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Rollout:
 class Trace:
     """Predictions before any masking."""
 
+    before: Float[Tensor, "*batch chunks latent"]  # where each chunk begins
     latents: Float[Tensor, "*batch chunks latent"]
     doubt: Float[Tensor, "*batch chunks"]  # epistemic uncertainty over its ceiling
     aleatoric: Float[Tensor, "*batch chunks"]
@@ -41,9 +43,11 @@ class Trace:
     def events(self, goal: Predicate | None, constraint: Predicate | None) -> Int[Tensor, "*batch chunks"]:
         """What each chunk runs into, as an index of STOPS. HORIZON means nothing."""
         events = torch.zeros_like(self.doubt, dtype=torch.long)
-        for code, predicate in ((GOAL, goal), (CONSTRAINT, constraint)):
-            if predicate is not None:
-                events.masked_fill_(holds(predicate, self.latents), code)
+        if goal is not None:
+            events.masked_fill_(holds(goal, self.latents), GOAL)
+        if constraint is not None:
+            points = on_the_way(self.before, self.latents)
+            events.masked_fill_(holds(constraint, points.flatten(-3, -2)).view(points.shape[:-1]).any(-1), CONSTRAINT)
         return events.masked_fill_(self.doubt > 1, UNCERTAIN)
 
     def cut(self, goal: Predicate | None, constraint: Predicate | None, ceiling: float) -> Rollout:
@@ -61,6 +65,12 @@ class Trace:
             STOPS[stop.cpu().numpy()] if stop.ndim else str(STOPS[int(stop)]),
             ceiling,
         )
+
+
+def on_the_way(before: Tensor, after: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch points latent"]:
+    """Evenly spaced points along each chunk, with its end but without its start. The model predicts only the ends."""
+    shares = torch.arange(1, POINTS + 1, device=after.device)[:, None] / POINTS
+    return torch.lerp(before[..., None, :].to(after.dtype), after[..., None, :], shares.to(after.dtype))
 
 
 def holds(predicate: Predicate, latents: Float[Tensor, "*batch chunks latent"]) -> Bool[Tensor, "*batch chunks"]:

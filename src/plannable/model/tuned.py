@@ -17,7 +17,7 @@ from plannable.model.distances import DistanceHead
 from plannable.model.predictor import Affine
 from plannable.model.prior import ActionPrior
 from plannable.model.world_model import WorldModel
-from plannable.runtime.allocator import keep_freed_memory
+from plannable.runtime.allocator import expect_large_blocks
 from plannable.runtime.compiling import compiled
 from plannable.runtime.devices import fast_dtype
 
@@ -55,7 +55,7 @@ class FastLinear(nn.Module):
 
 
 def tuned(model: WorldModel, dtype: torch.dtype | None = None) -> WorldModel:
-    keep_freed_memory()
+    expect_large_blocks()
     dtype = dtype or fast_dtype(model.device)
     # Heads are copied, to be sped up too. Everything else that `fit` made is shared.
     shared = [

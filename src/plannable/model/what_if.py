@@ -9,8 +9,8 @@ import torch
 from jaxtyping import UInt8
 from PIL import Image, ImageDraw, ImageOps
 
+from plannable.data.observations import Observation
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.inputs import Observation
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import require

@@ -1,7 +1,8 @@
 """The world model as users see it: raw observations and raw actions in, latents out."""
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,11 +12,14 @@ from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
+from plannable.data.modalities import text_to_rows
+from plannable.data.observations import Inputs, Observation
+from plannable.data.schema import Schema
 from plannable.model.actions import ActionCodec
 from plannable.model.config import MAX_CHUNKS, ModelConfig
 from plannable.model.decoder import Forecast, Readings, SensorDecoder
 from plannable.model.encoders import Encoder
-from plannable.model.inputs import Observation, check_broadcast, checked_actions, checked_observation
+from plannable.model.inputs import as_tensor, check_broadcast, checked_actions
 from plannable.model.latent_model import LatentModel
 from plannable.model.memory import Recollection
 from plannable.model.predictor import Predictor
@@ -37,10 +41,23 @@ class WorldModel(LatentModel):
         super().__init__(config, encoder, predictor or Predictor(config.latent, config.chunk, config.predictor))
         self.action_codec = codec  # which an imported checkpoint lacks until `fit`
         self.record: dict[str, Any] = {}  # where the weights come from
+        self.schema = Schema()  # of the data that it was trained or fitted on
 
     @property
     def action_block(self) -> int:
         return self.config.action_block
+
+    @property
+    def inputs(self) -> Inputs:
+        config = self.config
+        return Inputs(
+            config.modalities, {name: config.kind(name) for name in config.modalities}, config.fills, self.schema
+        )
+
+    @property
+    def is_reliable(self) -> bool:
+        """Whether held-out episodes have shown it to predict better than "nothing changes"."""
+        return "uncertainty" in self.fitted and self.record.get("held_out", {}).get("error", 0) < 1
 
     @property
     def codec(self) -> ActionCodec:
@@ -77,10 +94,18 @@ class WorldModel(LatentModel):
         ]
 
     @torch.no_grad()
-    def encode(self, observation: Observation) -> State:
-        flat, batch = checked_observation(observation, self.config)
-        blocks = ({name: x[first : first + 256] for name, x in flat.items()} for first in range(0, batch.numel(), 256))
-        latents = torch.cat([self.encoder(*self.prepare(block)) for block in blocks]).reshape(*batch, 1, -1)
+    def encode(self, observation: Observation, encoder: Callable[..., Tensor] | None = None) -> State:
+        """`encoder` stands in for the model's own, as a captured graph of it does."""
+        seen, batch = self.inputs.checked(observation)
+        flat = {
+            name: as_tensor(text_to_rows(x, name) if name in self.config.text else x, name) for name, x in seen.items()
+        }
+        blocks = (
+            {name: x[first : first + 256] for name, x in flat.items()} for first in range(0, math.prod(batch), 256)
+        )
+        latents = torch.cat([(encoder or self.encoder)(*self.prepare(block)) for block in blocks]).reshape(
+            *batch, 1, -1
+        )
         return State(latents, latents.new_zeros(*batch, 0, self.config.chunk))
 
     def observe(self, state: State, actions: Any, observation: Observation) -> State:
@@ -161,7 +186,7 @@ class WorldModel(LatentModel):
 
     def decode(self, latents: Float[Tensor, "*batch latent"]) -> Readings:
         """The sensor readings that latents stand for, by modality."""
-        return self._decoder.by_name(self._decoder(latents))
+        return self._readings(self._decoder(latents))
 
     @torch.no_grad()
     def draw(self, latents: Float[Tensor, "*batch latent"]) -> UInt8[np.ndarray, "*batch size size 3"]:
@@ -190,13 +215,20 @@ class WorldModel(LatentModel):
         ]
         edges = torch.cat(bands, 1).view(3, *batch, chunks.shape[-2], -1)
         low, median, high = edges.masked_fill(rollout.latents[..., :1].isnan(), torch.nan)
-        return Forecast(decoder.by_name(low), decoder.by_name(median), decoder.by_name(high), rollout)
+        return Forecast(self._readings(low), self._readings(median), self._readings(high), rollout)
 
     def similar(self, state: State, count: int = 5, chunks: int = 5) -> list[Recollection]:
         """The most similar moments of `count` different remembered episodes, each with the `chunks` that followed."""
         require_positive(count=count, chunks=chunks)
         require(not state.batch, "similar takes one state, with no batch axes.")
         return self.part("memory").similar(state.latent, count, chunks, self.action_block)
+
+    def _readings(self, values: Float[Tensor, "*batch sensors"]) -> Readings:
+        """Those that need float64 come on the CPU, since not every device has it."""
+        named, offsets = self._decoder.by_name(values), self.config.offsets
+        return named | {
+            name: named[name].cpu().double() + torch.tensor(x, dtype=torch.float64) for name, x in offsets.items()
+        }
 
     @property
     def _decoder(self) -> SensorDecoder:
@@ -221,5 +253,6 @@ class WorldModel(LatentModel):
             "fingerprint": self.fingerprint(),
             "config": asdict(self.config),
             "fitted": list(self.fitted),
-            **{key: value for key, value in self.record.items() if key not in ("curve", "train_keys")},
+            "schema": self.schema.to_json(),
+            **{key: value for key, value in self.record.items() if key != "curve" and not key.startswith("train_")},
         }

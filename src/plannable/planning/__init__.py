@@ -1,1 +1,1 @@
-"""Costs, optimisers and the agent."""
+"""Costs, optimisers and the guard."""

@@ -10,9 +10,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from plannable.model.config import MAX_CHUNKS
+from plannable.model.state import State
+from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import require, require_positive
 
 Candidates = Float[Tensor, "problems samples horizon chunk"]
+Plans = Float[Tensor, "problems horizon chunk"]
 Latents = Float[Tensor, "problems samples horizon latent"]
 Costs = Float[Tensor, "problems samples"]
 Dynamics = Callable[[tuple[Tensor, ...], Candidates], Latents]
@@ -65,6 +68,41 @@ class Problem:
         latents = self.predict(candidates)
         costs = self.cost(latents, self.goal)
         return costs + self.penalty(self.start, candidates, latents) if self.penalty else costs
+
+
+def problem_of(
+    model: WorldModel,
+    state: State,
+    goal: Tensor,
+    cost: Callable[[Latents, Tensor], Costs],
+    limits: tuple[Tensor, ...] = (),
+) -> Problem:
+    """Candidates are predicted as they would run under the `limits` of `within_reach`.
+
+    Those of one rollout are enough to fill a GPU, or few enough to stay in a CPU's cache.
+    """
+
+    def dynamics(start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
+        return model.predict(State(*start[:2]), within_reach(candidates, *start[2 : 2 + len(limits)]))
+
+    rows = 16_384 if goal.is_cuda else 320 if model.config.predictor.hidden > 512 else 1024
+    start, codec = (state.latents, state.actions, *limits), model.codec
+    return Problem(start, goal, dynamics, cost, *codec.bounds(), codec.block, bool(codec.space.choices), rows)
+
+
+def within_reach(
+    candidates: Candidates,
+    last: Float[Tensor, "problems action"] | None = None,
+    max_change: Float[Tensor, "problems action"] | None = None,
+) -> Candidates:
+    """Follow each candidate from the `last` action, changing by at most `max_change` a step. Gradients pass through."""
+    if last is None or max_change is None:
+        return candidates
+    steps, last, max_change = [], last[:, None], max_change[:, None]
+    for wanted in candidates.detach().flatten(2).unflatten(2, (-1, last.shape[-1])).unbind(2):
+        steps.append(last := wanted.clamp(last - max_change, last + max_change))
+    limited = torch.stack(steps, 2).view_as(candidates)
+    return limited + (candidates - candidates.detach()) if candidates.requires_grad else limited
 
 
 def one_hot_of(scores: Float[Tensor, "*batch block choices"]) -> Float[Tensor, "*batch chunk"]:

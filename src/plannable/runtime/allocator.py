@@ -9,24 +9,35 @@ import functools
 import math
 import platform
 import tempfile
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 WORTH_MAPPING = 16 << 20  # bytes
 
 
 @functools.cache
+def expect_large_blocks() -> None:
+    """Free one large block, after which glibc by itself reuses blocks up to that size. No setting changes."""
+    np.empty(31 << 20, np.uint8)
+
+
 def keep_freed_memory() -> None:
+    """This sets the allocator of the whole process, so only plannable's own command calls it."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         libc.mallopt(M_TRIM_THRESHOLD, 512 << 20)
 
 
-def roomy_empty(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def roomy_empty(shape: tuple[int, ...], device: "torch.device", dtype: "torch.dtype") -> "torch.Tensor":
     """A large one on the CPU is backed by a temporary file, which the system can page out."""
+    import torch
+
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < WORTH_MAPPING:
         return torch.empty(shape, dtype=dtype, device=device)

@@ -15,11 +15,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, compiled on first use for each shape. If that fails, it runs as it is from then on."""
     from torch._dynamo import config, exc
 
-    config.recompile_limit = max(config.recompile_limit, MAX_SHAPES)
     current = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         nonlocal current
+        if config.recompile_limit < MAX_SHAPES:  # each thread has a limit of its own
+            config.recompile_limit = MAX_SHAPES
         try:
             return current(*arguments)
         except (exc.BackendCompilerFailed, exc.ShortenTraceback) as error:

@@ -49,6 +49,12 @@ def naming(place: object) -> Iterator[None]:
         raise PlannableError(f"{place}: {error}") from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a RuntimeError, in words that depend on the device."""
+    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(x in str(error) for x in words))
+
+
 def optional_import(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -1,10 +1,16 @@
-"""Writes that a kill cannot leave half done: build beside the target, then rename."""
+"""Writes that a kill cannot leave half done, and that remove nothing but what plannable wrote.
+
+Output is built beside its target and then renamed. A folder counts as ours by the content of its manifest, never by
+a name alone.
+"""
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +20,46 @@ from plannable.runtime.errors import PlannableError, require
 
 StrPath = str | os.PathLike[str]
 
+LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|\..+\.plannable-(staging|lock))")  # of file browsers, and of kills
 
-def sibling(target: Path, suffix: str) -> Path:
+
+@dataclass(frozen=True)
+class Layout:
+    """The files that one kind of folder consists of."""
+
+    manifest: str
+    keys: tuple[str, ...]  # that the manifest has in every format version
+    others: str  # a pattern for the relative paths of the other files and folders
+
+    def describes(self, folder: Path) -> bool:
+        try:
+            return set(self.keys) <= read_json(folder / self.manifest).keys()
+        except (OSError, PlannableError):
+            return False
+
+    def owns(self, relative: str) -> bool:
+        return relative == self.manifest or bool(re.fullmatch(self.others, relative) or LITTER.fullmatch(relative))
+
+    def strangers(self, folder: Path) -> list[str]:
+        """What the folder holds beside our files."""
+        found = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")))
+        return [relative for relative in found if not self.owns(relative)]
+
+    def remove(self, folder: Path) -> None:
+        """Delete our files, and each folder that this leaves empty. The manifest goes last."""
+        paths = [path for path in folder.rglob("*") if self.owns(path.relative_to(folder).as_posix())]
+        for path in [*sorted(paths, key=lambda path: (path.name != self.manifest, path), reverse=True), folder]:
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+DATASET = Layout("dataset.json", ("version", "columns", "shards"), r"shard-\d{5,}(/column-\d+\.bin)?")
+MODEL = Layout("model.json", ("version", "config", "record"), r"(weights|fitted)\.safetensors")
+
+
+def sibling(target: Path, purpose: str) -> Path:
     target = target.resolve()
-    return target.with_name(f".{target.name}.{suffix}")
+    return target.with_name(f".{target.name}.plannable-{purpose}")
 
 
 @contextmanager
@@ -37,28 +79,47 @@ def exclusive(target: Path) -> Iterator[None]:
                 path.unlink(missing_ok=True)
 
 
-def check_free(target: Path, marker: str, overwrite: bool) -> None:
-    """Refuse to replace a folder unless told to, and any folder without our `marker` file at all."""
+def check_free(target: Path, layout: Layout, overwrite: bool, inputs: Iterable[StrPath | None] = ()) -> None:
+    """Refuse to replace a folder unless told to, and always if it holds an input or anything that is not ours."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
+    never = "so it is never replaced. Choose another --out."
+    for given in filter(None, inputs):
+        require(
+            not Path(given).resolve().is_relative_to(target.resolve()), f"{target} holds the input {given}, {never}"
+        )
+    require(layout.describes(target), f"{target} already exists and holds no {layout.manifest} of plannable's, {never}")
+    strangers = layout.strangers(target)
+    require(not strangers, f"{target} holds files that plannable did not write there, such as {strangers[:3]}, {never}")
+    require(overwrite, f"{target} already exists. Pass --overwrite to replace it, or choose another --out.")
+
+
+def check_no_file(target: Path, overwrite: bool, inputs: Iterable[StrPath | None] = ()) -> None:
+    """Refuse to replace a file unless told to, and always if it is an input or part of a dataset or a model."""
+    require(not target.is_dir(), f"{target} is a folder. Name a file with --out.")
+    if not target.exists():
+        return
+    path = target.resolve()
+    is_stored = any(
+        layout.owns(path.relative_to(folder).as_posix()) and layout.describes(folder)
+        for layout in (DATASET, MODEL)
+        for folder in path.parents[:2]
+    )
+    sources = [Path(given).resolve() for given in filter(None, inputs)]
+    is_input = any(path.is_relative_to(x) and not (DATASET.describes(x) or MODEL.describes(x)) for x in sources)
     require(
-        (target / marker).is_file(),
-        f"{target} already exists and holds no {marker}, so it is never replaced. Choose another --out.",
+        not (is_stored or is_input),
+        f"{target} belongs to an input, a dataset or a model, so it is never replaced. Choose another --out.",
     )
     require(overwrite, f"{target} already exists. Pass --overwrite to replace it, or choose another --out.")
 
 
-def check_no_file(target: Path, overwrite: bool) -> None:
-    require(not target.is_dir(), f"{target} is a folder. Name a file with --out.")
-    require(
-        overwrite or not target.exists(),
-        f"{target} already exists. Pass --overwrite to replace it, or choose another --out.",
-    )
-
-
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `target` on success. The caller holds `exclusive(target)`."""
+def staged_folder(target: Path, layout: Layout) -> Iterator[Path]:
+    """Yield an empty folder that becomes `target` on success. The caller holds `exclusive(target)`.
+
+    Whatever someone else has put into `target` meanwhile is carried over.
+    """
     target = target.resolve()
     staging, old = sibling(target, "staging"), sibling(target, "old")
     shutil.rmtree(staging, ignore_errors=True)
@@ -69,20 +130,27 @@ def staged_folder(target: Path) -> Iterator[Path]:
             if path.is_file():
                 _flush(path)
         if target.exists():
-            shutil.rmtree(old, ignore_errors=True)
+            _retire(old, target, layout)  # which a kill may have left
             target.rename(old)
         staging.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
+        _retire(old, target, layout)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _retire(old: Path, successor: Path, layout: Layout) -> None:
+    for relative in layout.strangers(old):
+        if os.path.lexists(old / relative) and not os.path.lexists(successor / relative):
+            os.renames(old / relative, successor / relative)
+    layout.remove(old)
+
+
 @contextmanager
-def new_folder(target: Path, marker: str, overwrite: bool) -> Iterator[Path]:
+def new_folder(target: Path, layout: Layout, overwrite: bool, inputs: Iterable[StrPath | None] = ()) -> Iterator[Path]:
     """Lock, check and stage a folder in one go."""
     with exclusive(target):
-        check_free(target, marker, overwrite)
-        with staged_folder(target) as staging:
+        check_free(target, layout, overwrite, inputs)
+        with staged_folder(target, layout) as staging:
             yield staging
 
 

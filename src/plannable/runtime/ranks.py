@@ -46,13 +46,14 @@ def from_first_rank(x: Tensor) -> Tensor:
 @contextmanager
 def joined(device: str) -> Iterator[torch.device]:
     """Join the process group that `torchrun` describes, if any, and yield this rank's device."""
-    chosen = pick_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
-        yield chosen
+        yield pick_device(device)
         return
-    if chosen.type == "cuda":
-        chosen = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(chosen)
+    if device.startswith("cuda") or (device == "auto" and torch.cuda.is_available()):
+        device, local = f"cuda:{os.environ['LOCAL_RANK']}", int(os.environ["LOCAL_RANK"])
+        if local < torch.cuda.device_count():  # before anything allocates, or every rank would hold memory on GPU 0
+            torch.cuda.set_device(local)
+    chosen = pick_device(device)
     dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
     try:
         yield chosen

@@ -1,7 +1,6 @@
 """A served model, with the methods of a local one. Arrays are NumPy's, and torch is never imported."""
 
 import time
-from collections.abc import Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -9,13 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from plannable.data.episode import ActionSpace
 from plannable.data.images import fitted_size
 from plannable.data.modalities import is_image
 from plannable.data.transitions import Trail, Transitions
-from plannable.loop.agents import ServedAgent
-from plannable.loop.interface import Decision, Profile, Receipt
 from plannable.loop.ledger import LOCAL
+from plannable.policy.interface import Decision, Profile, Receipt
+from plannable.policy.stepping import ServedAgent
 from plannable.runtime.errors import require
 from plannable.service.connection import Connection
 from plannable.service.outbox import Outbox
@@ -34,8 +32,7 @@ class Client:
 
     @cached_property
     def profile(self) -> Profile:
-        content = self.describe()["profile"]
-        return Profile(**{**content, "space": ActionSpace.from_json(content["space"])})
+        return Profile.from_json(self.describe()["profile"])
 
     @property
     def action_block(self) -> int:
@@ -45,9 +42,7 @@ class Client:
         return self._call("GET", "/model")
 
     def encode(self, observation: Any) -> Trail:
-        given = (
-            {n: x for n, x in observation.items() if x is not None} if isinstance(observation, Mapping) else observation
-        )
+        given = self.profile.inputs.named(observation)
         return Trail(**self._ask("/encode", observation=given))
 
     def observe(self, state: Trail, actions: Any, observation: Any) -> Trail:
@@ -84,12 +79,15 @@ class Client:
         committed: np.ndarray | None = None,
         previous: np.ndarray | None = None,
         goal_is_whole: bool = True,
+        last_action: np.ndarray | None = None,
+        max_change: np.ndarray | None = None,
     ) -> Decision:
         query = {"goal": goal, "committed": committed, "previous": previous, "goal_is_whole": goal_is_whole}
+        query |= {"last_action": last_action, "max_change": max_change}
         return Decision(**self._ask("/plan", state=vars(state), **query))
 
-    def agent(self, *, keep_observations: bool = False) -> ServedAgent:
-        return ServedAgent(self, keep_observations=keep_observations)
+    def agent(self, **options: Any) -> ServedAgent:
+        return ServedAgent(self, **options)
 
     def report(self, transitions: Transitions) -> Receipt:
         """Wait until they are stored."""

@@ -13,25 +13,26 @@ from fastapi import Response
 from PIL import Image
 
 from plannable.data.modalities import TEXT_BYTES
+from plannable.data.observations import Inputs
 from plannable.data.transitions import Trail
-from plannable.loop.interface import Profile
-from plannable.model.config import ModelConfig
+from plannable.policy.interface import Profile
 from plannable.runtime.errors import PlannableError, require
 from plannable.service.limits import Limits, Refusal, at_most
 from plannable.service.schemas import Packed, Picture, Query, Report, State
 from plannable.service.wire import MAX_AXES, listed, packed, unpacked
 
 
-def numbers(given: Packed | list[Any], name: str) -> np.ndarray:
+def numbers(given: Packed | list[Any], name: str, dtype: type = np.float32, may_lack: bool = False) -> np.ndarray:
     try:
         with np.errstate(over="ignore"):
             values = unpacked(**vars(given)) if isinstance(given, Packed) else given
-            array = np.asarray(values, np.float32)
+            array: np.ndarray = np.asarray(values, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         cause = error if isinstance(error, PlannableError) else "It must be nested lists of numbers, of even lengths."
         raise PlannableError(f"'{name}' cannot be read. {cause}") from None
     require(
-        array.ndim <= MAX_AXES and np.isfinite(array).all(), f"'{name}' must be finite, with at most {MAX_AXES} axes."
+        array.ndim <= MAX_AXES and (np.isfinite(array) | (may_lack & np.isnan(array))).all(),
+        f"'{name}' must be finite, with at most {MAX_AXES} axes.",
     )
     return array
 
@@ -45,22 +46,33 @@ def trail_of(given: State | Report, profile: Profile) -> Trail:
     return Trail(latents, actions)
 
 
-def decoded(observations: list[Any], config: ModelConfig, limits: Limits) -> list[dict[str, Any]]:
+def decoded(observations: list[Any], inputs: Inputs, limits: Limits) -> list[dict[str, Any]]:
     """Each as arrays by name. A bare one is of the first camera."""
-    names, pictures = list(config.modalities), _Pictures(limits.image_pixels)
-    default = next((name for name in names if config.kind(name) == "image"), names[0])
+    names, pictures = list(inputs.shapes), _Pictures(limits.image_pixels)
+    default = next((name for name in names if inputs.kinds[name] == "image"), names[0])
+    aliases = {
+        x.keys[0]: name for name, x in inputs.schema.fields.items() if len(x.keys) == 1 and x.keys[0] not in names
+    }
 
     def modality(name: str, given: Any) -> np.ndarray:
+        name = aliases.get(name, name)
         require(name in names, f"The observation has '{name}', but this model takes {names}.")
         if isinstance(given, Picture):
             return pictures.decode(given, name)
-        if config.kind(name) == "text":
+        if inputs.kinds[name] == "text":
             return _texts(given, name, limits.batch)
         require(not isinstance(given, str), f"""'{name}' must be an array, or for a picture {{"image": BASE64}}.""")
-        return _pixels(given, name) if config.kind(name) == "image" else numbers(given, name)
+        return _pixels(given, name) if inputs.kinds[name] == "image" else numbers(given, name, np.float64)
 
     named = (each if isinstance(each, Mapping) else {default: each} for each in observations)
-    return [{name: modality(name, given) for name, given in each.items()} for each in named]
+    return [
+        {
+            aliases.get(name, name): modality(name, given)
+            for name, given in each.items()
+            if name not in inputs.schema.unused
+        }
+        for each in named
+    ]
 
 
 class _Pictures:

@@ -5,18 +5,20 @@ import base64
 import ipaddress
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from plannable.runtime.errors import is_out_of_memory
 from plannable.service.limits import Limits, Refusal, at_most, overloaded
 from plannable.service.metrics import Metrics
 from plannable.service.tokens import Member, digest
 
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 BODY_SECONDS = 30.0
+SMALL_BODY = 64 << 10  # bytes. A plan's request is smaller, and is admitted however many large ones are arriving
 MOST_ITEMS, MOST_KEYS = 1_500_000, 40_000
 HEADERS = {401: {"WWW-Authenticate": 'Basic realm="plannable"'}, 503: {"Retry-After": "1"}}
 
@@ -47,14 +49,26 @@ class Gate:
             status = message.get("status", status)
             await send(message)
 
-        self._requests += 1
+        def count(received: int) -> None:
+            """Only bytes that have arrived count, so that a stalled upload keeps nobody else out."""
+            nonlocal size
+            size, self._bytes = size + received, self._bytes + received
+            at_most(size, self._limits.body_bytes, "bytes")
+            if self._bytes > self._limits.queued_bytes and size > SMALL_BODY:
+                raise overloaded()
+
+        is_working = False
         try:
             headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
             self._check_origin(headers)
             scope["member"] = None if scope["path"] in OPEN_PATHS else self._member(headers.get(b"authorization", ""))
-            size = self._admitted(headers) if scope["method"] == "POST" and scope["member"] else 0
-            self._bytes += size
-            messages = [await self._body(receive)] if size else [{"type": "http.request"}]
+            has_body = scope["method"] == "POST" and scope["member"]
+            if has_body:
+                at_most(int(headers.get(b"content-length", 0)), self._limits.body_bytes, "bytes")
+            messages = [await self._body(receive, count)] if has_body else [{"type": "http.request"}]
+            if has_body and self._requests >= self._limits.queue:
+                raise overloaded()
+            self._requests, is_working = self._requests + 1, True
 
             async def receiving() -> Message:
                 return messages.pop() if messages else await receive()
@@ -62,12 +76,14 @@ class Gate:
             await self._app(scope, receiving, sending)
         except Refusal as refusal:
             await error_response(refusal.status, str(refusal))(scope, receive, sending)
-        except Exception:
+        except Exception as error:
             logging.getLogger(__name__).exception("A request failed")
-            if not status:
+            if not status and is_out_of_memory(error):
+                await error_response(503, "The server is out of memory. Send less at once.")(scope, receive, sending)
+            elif not status:
                 await error_response(500, "The server failed. Its log has the cause.")(scope, receive, sending)
         finally:
-            self._requests, self._bytes = self._requests - 1, self._bytes - size
+            self._requests, self._bytes = self._requests - is_working, self._bytes - size
             self._metrics.count(getattr(scope.get("route"), "path", "other"), status, time.perf_counter() - began)
 
     def _check_origin(self, headers: Mapping[bytes, str]) -> None:
@@ -94,22 +110,14 @@ class Gate:
             raise Refusal(401, "This server needs a contributor's token: Authorization: Bearer TOKEN.")
         return member
 
-    def _admitted(self, headers: Mapping[bytes, str]) -> int:
-        """The bytes to set aside for the body. One of unknown length counts as the largest."""
-        size = self._limits.body_bytes if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
-        at_most(size, self._limits.body_bytes, "bytes")
-        if self._requests > self._limits.queue or self._bytes + size > self._limits.queued_bytes:
-            raise overloaded()
-        return size
-
-    async def _body(self, receive: Receive) -> Message:
+    async def _body(self, receive: Receive, count: Callable[[int], None]) -> Message:
         body, more = bytearray(), True
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while more:
                     message = await receive()
-                    body += message.get("body", b"")
-                    at_most(len(body), self._limits.body_bytes, "bytes")
+                    count(len(piece := message.get("body", b"")))
+                    body += piece
                     more = message.get("more_body", False)
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive within {BODY_SECONDS:.0f} s.") from None

@@ -46,7 +46,7 @@ class Learning:
         fleet = self._fleet
         trails = trail_of(report, fleet.profile)
         at_most(len(trails.latents), self._limits.batch, "transitions")
-        frames = report.observations and decoded(report.observations, fleet.model.config, self._limits)
+        frames = report.observations and decoded(report.observations, fleet.profile.inputs, self._limits)
         transitions = Transitions(report.encoder, report.episodes, np.array(report.steps), trails, frames or None)
         receipt = fleet.submit(transitions, request.scope["member"].name or report.contributor)
         self._metrics.anomalies.inc(int(receipt.anomalies.sum()) if receipt.stored else 0)

@@ -11,13 +11,12 @@ import torch
 from fastapi import APIRouter, Response
 from starlette.concurrency import run_in_threadpool
 
-from plannable.data.modalities import rows_to_text
 from plannable.data.transitions import Trail
 from plannable.loop.fleet import Fleet
-from plannable.loop.verification import as_state
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.inputs import check_broadcast, checked_actions, checked_observation
+from plannable.model.inputs import check_broadcast, checked_actions
 from plannable.model.state import State
+from plannable.policy.local import as_state
 from plannable.runtime.errors import require
 from plannable.service import schemas
 from plannable.service.batching import Arrays, Batcher
@@ -40,13 +39,13 @@ class Predictions:
 
     async def encode(self, query: schemas.Encode) -> Response:
         """The state that an observation stands for. Leading axes form a batch."""
-        config = self._fleet.model.config
-        decode = partial(decoded, [query.observation], config, self._limits)
+        inputs = self._fleet.profile.inputs
+        decode = partial(decoded, [query.observation], inputs, self._limits)
         is_quick = isinstance(query.observation, schemas.Packed)
         (observation,) = decode() if is_quick else await run_in_threadpool(decode)
-        flat, batch = checked_observation(observation, config)
-        at_most(batch.numel(), self._limits.batch, "observations")
-        latents = (await self._encodings({name: x.numpy() for name, x in flat.items()}))["latents"]
+        flat, batch = inputs.checked(observation)
+        at_most(math.prod(batch), self._limits.batch, "observations")
+        latents = (await self._encodings(flat))["latents"]
         return answer(vars(self._fleet.profile.at(latents.reshape(*batch, -1))), query)
 
     async def rollout(self, query: schemas.Rollout) -> Response:
@@ -69,6 +68,12 @@ class Predictions:
             "committed" not in arrays or arrays["committed"][0].shape[-2] == block,
             f"'committed' must be one chunk of {block} actions.",
         )
+        width = len(self._fleet.profile.space.low)
+        for name, given in (("last_action", query.last_action), ("max_change", query.max_change)):
+            if given is not None:
+                values = numbers(given, name, may_lack=name == "last_action")
+                require(values.shape[-1:] == (width,) and values.size, f"'{name}' must have the shape (..., {width}).")
+                arrays[name] = values, 1
         rows, batch = _as_rows(arrays, self._limits.plans, "problems")
         results = await self._plans(rows)
         return answer(_shaped(results, batch) | {"version": results["version"][0]}, query)
@@ -112,8 +117,7 @@ class Predictions:
         return None if goal is None else as_state(self._fleet.model, self._fleet.profile.at(goal))
 
     def _encoded(self, rows: Arrays) -> Arrays:
-        texts = {name: rows_to_text(rows[name]) for name in self._fleet.model.config.text if name in rows}
-        return {"latents": self._fleet.encode(rows | texts).latent}
+        return {"latents": self._fleet.encode(rows).latent}
 
     def _rolled(self, rows: Arrays) -> Arrays:
         model = self._fleet.model
@@ -132,10 +136,13 @@ class Predictions:
             rows.get("committed"),
             rows.get("previous"),
             rows["whole"],
+            rows.get("last_action"),
+            rows.get("max_change"),
         )
         return {
             "actions": decision.actions,
             "status": decision.status,
+            "hold": decision.hold,
             "version": np.full(len(decision.status), decision.version),
         }
 

@@ -18,7 +18,7 @@ class Body(BaseModel):
 class Packed(Body):
     """An array as little-endian bytes."""
 
-    dtype: Literal["uint8", "float32", "int64"]
+    dtype: Literal["uint8", "float32", "float64", "int64"]
     shape: Annotated[list[Annotated[int, Field(ge=0, le=1 << 24)]], Field(max_length=MAX_AXES), Field(fail_fast=True)]
     data: str = Field(description="base64")
 
@@ -69,6 +69,8 @@ class Plan(Query):
     goal_is_whole: bool = Field(True, description="False if the goal's observation left out modalities")
     committed: Array | None = Field(None, description="A chunk that will run first")
     previous: Array | None = Field(None, description="The last plan, from which the search starts")
+    last_action: Array | None = Field(None, description="(..., action): the command in force, with null where unknown")
+    max_change: Array | None = Field(None, description="(action): a lower limit than the logged one on a step's change")
 
 
 class Similar(Query):
@@ -120,6 +122,7 @@ class PlanAnswer(BaseModel):
     actions: Array
     status: list[Any] | str
     version: int
+    hold: list[Any] | bool = Field(description="Whether no plan may be followed, so that the actions are a hold")
 
 
 class Memory(BaseModel):

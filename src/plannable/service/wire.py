@@ -15,7 +15,13 @@ MAX_AXES = 6
 def packed(values: Any) -> dict[str, Any]:
     array = np.asarray(values)
     require(array.dtype.kind in "buif", f"An array of numbers is needed, not one of {array.dtype}.")
-    dtype = "uint8" if array.dtype == np.uint8 else "int64" if array.dtype.kind in "iu" else "float32"
+    dtype = (
+        array.dtype.name
+        if array.dtype in (np.uint8, np.float64)
+        else "int64"
+        if array.dtype.kind in "iu"
+        else "float32"
+    )
     content = array.astype(np.dtype(dtype).newbyteorder("<"), copy=False).tobytes()
     return {"dtype": dtype, "shape": array.shape, "data": base64.b64encode(content).decode()}
 

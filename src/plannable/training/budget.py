@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -14,6 +15,17 @@ class Budget:
 
     def used(self, steps: int, seconds: float) -> float:
         return max(steps / self.steps, seconds / max(self.seconds, 1e-3))
+
+    def meter(self) -> Callable[[int], bool]:
+        """A function that counts further steps from now on, and says whether the budget allows them."""
+        began, spent = time.monotonic(), 0
+
+        def allows(steps: int) -> bool:
+            nonlocal spent
+            spent += steps
+            return self.used(spent, time.monotonic() - began) <= 1
+
+        return allows
 
 
 @dataclass(frozen=True)

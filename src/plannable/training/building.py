@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from plannable.data.corpus import Corpus
@@ -38,17 +39,24 @@ def build_model(corpus: Corpus, config: TrainConfig, recipe: Recipe) -> WorldMod
         config.latent or min(recipe.latent, max(4, inputs)),  # no wider than its input
         recipe.encoder,
         channels=recipe.channels,
+        edges=recipe.edges,
         projector=recipe.projector,
         vit=recipe.vit,
         predictor=replace(recipe.predictor, null_action=not corpus.is_active.all()),
         audio=audio,
         text=text,
         fills=len(modalities) > 1,
+        offsets={
+            name: corpus.schema.fields[name].low or ()
+            for name in corpus.of_kind("sensors")
+            if corpus.observations[name].dtype == np.float64
+        },
     )
     if text:
         width = embed_sentences(config.sentence_encoder, [""]).shape[1]
         architecture = replace(architecture, sentence_encoder=config.sentence_encoder, sentence_width=width)
     model = WorldModel(architecture, ActionCodec.from_corpus(corpus, config.action_block))
+    model.schema = corpus.schema
     for branch in model.encoder.branches:
         if isinstance(branch, DinoBranch):
             load_dino(branch.vit)

@@ -105,7 +105,7 @@ def calibrate(model: WorldModel, train: LatentTable, held: LatentTable) -> dict[
     uncertainty.radius.copy_(RADIUS * (around - latents[:512, None]).square().mean((1, 2)).median() + 1e-8)
     uncertainty.goal_radius.copy_(torch.maximum(changes.square().mean(1).median() / 4, 2 * residuals.square().mean()))
 
-    rows = held.windows(held.most_chunks(CALIBRATED_CHUNKS) + 1, affordable(model, 4096))
+    rows = held.windows(held.most_chunks(held.history - 1 + CALIBRATED_CHUNKS) + 1, affordable(model, 4096))
     signals = torch.cat([_signals(model, held, some) for some in rows.split(512)]).amax(1)
     uncertainty.limits.copy_(MARGIN * signals.quantile(QUANTILE, 0).clamp_min(1e-7))
     uncertainty.limits[-1].clamp_(min=RANGE_LIMIT)
@@ -126,7 +126,9 @@ def calibrate_surprise(model: WorldModel, held: LatentTable) -> Surprise:
 
 
 def _signals(model: WorldModel, table: LatentTable, rows: Int[Tensor, "n frames"]) -> Float[Tensor, "n chunks signals"]:
-    state, chunks = table.state(rows[:, :1]), table.chunks(rows[:, :-1])
+    """From a start with its whole history, as an agent has at all but its first decisions."""
+    known = min(table.history, rows.shape[1] - 1)
+    state, chunks = table.state(rows[:, :known]), table.chunks(rows[:, known - 1 : -1])
     return model.signals(state, chunks, model.predict(state, chunks))
 
 

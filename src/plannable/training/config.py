@@ -98,6 +98,7 @@ class Recipe:
     image_size: int = 64
     latent: int = 32
     channels: int = 32
+    edges: float = 0.35
     projector: int = 256
     vit: ViTConfig = ViTConfig()
     predictor: PredictorConfig = PredictorConfig()

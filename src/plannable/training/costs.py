@@ -25,7 +25,7 @@ IMAGINED_CHUNKS, IMAGINED_WINDOWS = 3, 30_000
 def imagine(model: WorldModel, table: LatentTable) -> Float[Tensor, "rows latent"]:
     """The table's latents, with a sample of them replaced by their predictions from 1 to 3 chunks before."""
     windows = table.windows(table.most_chunks(IMAGINED_CHUNKS) + 1, affordable(model, IMAGINED_WINDOWS))
-    imagined = roomy_empty(table.latents.shape, model.device).copy_(table.latents)
+    imagined = roomy_empty(table.latents.shape, model.device, torch.float32).copy_(table.latents)
     for rows in windows[~table.is_passive[windows[:, 0]]].split(1024):
         with autocast(model.device):
             predicted = model.predict(table.state(rows[:, :1]), table.chunks(rows[:, :-1]))

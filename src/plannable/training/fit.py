@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus, Data
+from plannable.data.schema import Schema
 from plannable.model import checkpoint
 from plannable.model.distances import DistanceHead
 from plannable.model.prior import ActionPrior
 from plannable.model.routes import Routes
 from plannable.model.world_model import WorldModel
+from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
 from plannable.runtime.progress import Progress, silent
 from plannable.training.anchoring import anchored_again, choose_anchors
@@ -26,13 +28,14 @@ from plannable.training.monitor import final_check
 from plannable.training.painting import PainterObjective
 from plannable.training.prior import PriorObjective
 from plannable.training.selection import choose_planning
-from plannable.training.table import LatentTable
+from plannable.training.table import LatentTable, encoding_work
 
 HELD_OUT_FRAMES = 50_000
-ENCODING_SECONDS = 300.0  # with no time limit, a slow encoder still stops here
+ENCODING_WORK = 3e13  # operations on a CPU, or about 5 minutes, which bounds the frames of a slow encoder
 BASE_STEPS = 3000
 RESERVE = 0.5  # time for calibrating and choosing a planner, in units of the time for `reach`
-TRIAL_SECONDS = 0.01  # for choosing a planner, per step of `reach`
+TRIAL_WORK = 5e5  # for choosing a planner, per step of `reach`: decisions times the predictor's parameters
+WORSE = 0.25  # of "nothing changes". Data on which the error doubles, and rises by this much, is another world's
 SHORT_HORIZON = 2  # chunks, for TRM's control
 
 
@@ -40,13 +43,20 @@ def fit(
     path: StrPath, data: Data, config: FitConfig | None = None, *, device: str = "auto", progress: Progress = silent
 ) -> WorldModel:
     """Fit the model at `path` to `data`, and replace what an earlier fit left there. Its weights stay."""
+    require(
+        not isinstance(path, WorldModel),
+        "fit takes the folder of a saved model. A wrapped model has none, and plans as it is.",
+    )
     config = config or FitConfig()
     config.check()
     clock = Clock.start(config.minutes)
     model = checkpoint.load(path, device, fitted=False)
     with exclusive(Path(path)), torch.random.fork_rng([]):
+        if "imported_from" in model.record:  # all that it knows of its actions came from an earlier fit
+            model.action_codec, model.schema = None, Schema()
         corpus = matched(model, data)
         model.adopt_actions(corpus)
+        model.schema = corpus.schema.joined(model.schema)
         torch.manual_seed(config.seed)
         tables = encode_tables(model, *split_unseen(model, corpus), config, clock, progress)
         fit_parts(model, *tables, config, clock, progress)
@@ -57,10 +67,14 @@ def fit(
 def encode_tables(
     model: WorldModel, train: Corpus, held: Corpus, config: FitConfig, clock: Clock, progress: Progress
 ) -> tuple[LatentTable, LatentTable]:
-    seconds = min(clock.share(0.3), ENCODING_SECONDS)
+    """With no time limit, how much is encoded depends on the work alone, so that a run can be repeated."""
+    seconds, frames = (
+        clock.share(0.3),
+        ENCODING_WORK * (300 if model.device.type == "cuda" else 1) / encoding_work(model, train),
+    )
     return (
-        LatentTable.encode(model, train.at_most(config.frames), 0.8 * seconds, progress),
-        LatentTable.encode(model, held.at_most(HELD_OUT_FRAMES), 0.2 * seconds),
+        LatentTable.encode(model, train.at_most(min(config.frames, int(0.8 * frames))), 0.8 * seconds, progress),
+        LatentTable.encode(model, held.at_most(min(HELD_OUT_FRAMES, int(0.2 * frames))), 0.2 * seconds),
     )
 
 
@@ -69,7 +83,15 @@ def fit_parts(
 ) -> None:
     torch.manual_seed(config.seed)
     model.eval().requires_grad_(False)
-    model.record["held_out"] = final_check(model, train.acted, held)
+    errors, before = final_check(model, train.acted, held), model.record.get("held_out", {}).get("error", math.inf)
+    require(
+        before == math.inf or errors["error"] <= max(2 * before, before + WORSE),
+        f'On this data the model\'s error is {errors["error"]:.3g} of "nothing changes", against {before:.3g} on '
+        "its own, "
+        "so the data shows another world, camera or kind of action. The model is unchanged. Train a new one on "
+        "this data.",
+    )
+    model.record["held_out"] = errors
     steps = config.steps or default_steps(train)
     model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
     if not train.corpus.is_active.any():
@@ -78,8 +100,9 @@ def fit_parts(
     model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
     model.fitted["anchors"] = choose_anchors(model, train.acted)
     model.record["held_out"] |= calibrate(model, train.acted, held)
-    seconds = min(clock.share(0.8), steps * TRIAL_SECONDS)
-    model.record["planning"] = choose_planning(model, train, held, seconds, progress)
+    work = TRIAL_WORK * (30 if model.device.type == "cuda" else 1) * steps
+    budget = Budget(work / sum(p.numel() for p in model.predictor.parameters()), clock.share(0.8))
+    model.record["planning"] = choose_planning(model, train, held, budget, progress)
 
 
 def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, steps: int, progress: Progress) -> None:

@@ -1,5 +1,6 @@
 """The stages of a training run: joint training, refining and fitting."""
 
+import gc
 import math
 import time
 from dataclasses import replace
@@ -94,7 +95,7 @@ class Job:
             if checked and minutes and ranks.shared(watch.has_begun(curve[-1]["error"])):
                 curve = self._cool_down(watch, curve, clock)
                 break
-        self.model.record = {"steps": trainer.step, "curve": curve, "train_keys": list(self.train.keys)}
+        self.model.record = {"steps": trainer.step, "curve": curve, **self.train.identity()}
         self.model.record["environments"] = {o["env"]: o["options"] for o in self.train.origins if "options" in o}
         return clock
 
@@ -111,6 +112,8 @@ class Job:
     def finish(self, clock: Clock) -> None:
         """Refine the predictor on frozen latents, and fit."""
         model, steps = self.model, self.trainer.step
+        del self.trainer  # whose wrapper for several ranks has hooks on the parameters that refining captures
+        gc.collect()
         config = FitConfig(seed=self.config.seed)
         recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
         train, held = encode_tables(model, self.train, self.held, config, clock, self.progress)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from plannable.runtime import ranks
-from plannable.runtime.allocator import keep_freed_memory
+from plannable.runtime.allocator import expect_large_blocks
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
 from plannable.runtime.graphs import graphed
@@ -49,7 +49,7 @@ class Status:
 
 class Trainer:
     def __init__(self, objective: Objective, learning_rate: float, weight_decay: float, seed: int) -> None:
-        keep_freed_memory()
+        expect_large_blocks()
         self.objective, self.peak_rate, self.seed = objective, learning_rate, seed
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
@@ -68,7 +68,11 @@ class Trainer:
         self._capture()
 
     def _capture(self) -> None:
-        self.update = graphed(self._update, self.device) if ranks.world_size() == 1 else self._update
+        self._graphed = graphed(self._update, self.device)
+
+    def update(self, *batch: Tensor) -> tuple[Tensor, ...]:
+        """Take one step. With several ranks it is never captured, since they wait for one another."""
+        return (self._graphed if self._forward is self.objective else self._update)(*batch)
 
     def run(self, budget: Budget, batches: Batches = lambda step: ()) -> Iterator[Status]:
         """Train until the budget is spent, with a pause every few steps and at the end.
@@ -76,11 +80,9 @@ class Trainer:
         Time that the caller spends in a pause counts. After a resume, `budget.seconds` is what remains.
         """
         began, before = time.monotonic(), self.done if budget.steps == math.inf else 0.0
-        if self.device.type != "cpu":
-            torch.manual_seed(self._step_seed())
         while self.done < 1:
             self.objective.train()
-            torch.default_generator.manual_seed(self._step_seed())
+            self._reseed()
             self._rate.fill_(self.peak_rate * self._schedule())
             (losses,) = self.update(*batches(self.step))
             self.step += 1
@@ -139,8 +141,13 @@ class Trainer:
     def _schedule(self) -> float:
         return min(self.done / WARM_UP + 0.02, 1) * (0.01 + 0.99 * math.cos(math.pi / 2 * self.done) ** 2)
 
-    def _step_seed(self) -> int:
-        return hash((self.seed, self.step, ranks.rank())) % 2**63
+    def _reseed(self) -> None:
+        seed = hash((self.seed, self.step, ranks.rank())) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
     def _agreed(self, done: float) -> float:
         """Ranks must stop at the same step, so they all follow the first one's clock."""

@@ -12,7 +12,7 @@ HELD_OUT = 0.1
 
 def matched(model: WorldModel, data: Data) -> Corpus:
     """The data, once it is known to hold what the model observes and the actions that it takes."""
-    corpus, config = Corpus.open(data), model.config
+    corpus, config = Corpus.open(data, model.schema), model.config
     found = {name: column.row_shape for name, column in corpus.observations.items()}
     for name, shape in config.modalities.items():
         fits = corpus.kinds.get(name) == config.kind(name) and (name not in config.sensors or found[name] == shape)
@@ -36,7 +36,7 @@ def matched(model: WorldModel, data: Data) -> Corpus:
 
 def split_unseen(model: WorldModel, corpus: Corpus) -> tuple[Corpus, Corpus]:
     """Episodes to fit on, and to hold out: only ones that the weights never saw, and no more of them than usual."""
-    seen, unseen = corpus.acted().partition(model.record.get("train_keys", ()))
+    seen, unseen = corpus.acted().seen_in(model.record)
     span = model.action_block * model.config.predictor.history
     if not len(seen):
         return corpus.split(HELD_OUT, span)
@@ -46,4 +46,6 @@ def split_unseen(model: WorldModel, corpus: Corpus) -> tuple[Corpus, Corpus]:
         "Add the episodes that training held out, or new ones.",
     )
     held = unseen.where(unseen.lengths > span).at_most(int(HELD_OUT * corpus.lengths.sum()))
-    return corpus.partition(held.keys)[1], held
+    rest = corpus.partition(held.keys)[1]
+    shortened = seen.partition(held.keys)[0]  # a single long episode, whose end was held out
+    return rest.plus(shortened), held

@@ -80,7 +80,10 @@ class JointObjective(Objective):
         chunks = logged.masked_fill(~has[:, :1, None], torch.nan)
         inputs = [x.flatten(0, 1) for x in prepared]
         if self.recipe.shift:
-            inputs = [random_shift(x, self.recipe.shift) if x.dtype == torch.uint8 else x for x in inputs]
+            inputs = [
+                random_shift(x, self.recipe.shift, prepared[0].shape[1]) if x.dtype == torch.uint8 else x
+                for x in inputs
+            ]
         features, frames = encoder.features(*inputs), prepared[0].shape[1]
         latents = encoder.fuse(features, has[:, 1:].repeat_interleave(frames, 0)).unflatten(0, (-1, frames))
         targets = latents.detach() if self.config.stop_gradient else latents
@@ -148,11 +151,16 @@ def _mean_where(values: Tensor, counted: Tensor) -> Float[Tensor, ""]:
     return (values * counted).mean() / global_mean(counted.float().mean()).clamp_min(1e-6)
 
 
-def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int) -> UInt8[Tensor, "n h w 3"]:
-    """Shift each image by up to `reach` pixels. Edges wrap round, so that it takes one copy of bytes."""
+def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int, frames: int = 1) -> UInt8[Tensor, "n h w 3"]:
+    """Shift each window of `frames` images by up to `reach` pixels, all of them alike so that nothing seems to move.
+
+    Edges wrap round, so that it takes one copy of bytes.
+    """
     count, _, width, channels = images.shape
     flat, margin = images.flatten(1), reach * (width + 1) * channels
     padded = torch.cat([flat[:, -margin:], flat, flat[:, :margin]], 1)
-    down, across = torch.randint(2 * reach + 1, (2, count), device=images.device)
+    down, across = (
+        torch.randint(2 * reach + 1, (2, count // frames, 1), device=images.device).expand(-1, -1, frames).flatten(1)
+    )
     starts = torch.arange(count, device=images.device) * padded.shape[1] + (down * width + across) * channels
     return padded.flatten().unfold(0, flat.shape[1], 1)[starts].view_as(images)

@@ -8,8 +8,7 @@ exploits errors that the trial shares, so one that keeps to the prior takes its 
 A system with momentum skips the trial: the learned costs and the prior see one frame, and so no velocity.
 """
 
-import math
-import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +21,9 @@ from plannable.model.config import MAX_CHUNKS
 from plannable.model.memory import assign
 from plannable.model.state import State
 from plannable.model.world_model import WorldModel
-from plannable.planning.agent import Agent
+from plannable.policy.local import LocalPolicy
 from plannable.runtime.progress import Progress
+from plannable.training.budget import Budget
 from plannable.training.table import LatentTable
 
 FALLBACK = "guided", "reach"
@@ -35,21 +35,22 @@ GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
 
 @torch.no_grad()
 def choose_planning(
-    model: WorldModel, train: LatentTable, held: LatentTable, seconds: float, progress: Progress
+    model: WorldModel, train: LatentTable, held: LatentTable, budget: Budget, progress: Progress
 ) -> dict[str, Any]:
+    """`budget` counts one decision for one goal as a step."""
     if _has_momentum(model, held):
         return {"planner": "lookahead", "cost": "closest", "imagined_success": {}}
     if len(train) < FEWEST_FOR_A_TRIAL:
         return {"planner": FALLBACK[0], "cost": FALLBACK[1], "imagined_success": {}}
-    deadline = time.monotonic() + seconds
+    may_decide = budget.meter()
     state, goals, chunks = _tasks(model, held)
     routed = "guided_hierarchical" if len(train.acted) < LITTLE_DATA else "hierarchical"
     candidates = ((routed, "reach"), FALLBACK, ("cem", "reach"), ("guided", "hybrid"))
     trials, chosen = {}, FALLBACK
     for index, (planner, cost) in enumerate(candidates):
         progress("choose planner", index / len(candidates), f"{planner} with {cost}")
-        agent = Agent(model, cost, planner, cautious=False, guard=False, compile=False)
-        reached = _trial(agent, state, goals, chunks, deadline)
+        policy = LocalPolicy(model, cost, planner, cautious=False, guard=False, compile=False)
+        reached = _trial(policy, state, goals, chunks, may_decide)
         if reached is None:
             break
         trials[planner, cost] = reached
@@ -69,8 +70,8 @@ def imagined_success(model: WorldModel, held: LatentTable) -> Tensor:
     """Of the model's default agent, on later frames of held-out episodes."""
     rows = held.windows(held.most_chunks(5) + 1, GOALS)
     budgets = torch.full_like(rows[:, 0], 2 * rows.shape[1])
-    agent = Agent(model, cautious=False, compile=False)
-    reached = _trial(agent, held.state(rows[:, :1]), held.latents[rows[:, -1]], budgets, math.inf)
+    policy = LocalPolicy(model, cautious=False, compile=False)
+    reached = _trial(policy, held.state(rows[:, :1]), held.latents[rows[:, -1]], budgets, Budget().meter())
     assert reached is not None
     return reached.float().mean()
 
@@ -106,19 +107,21 @@ def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]
     return held.state(rows[:, :1]), goals, budgets.clamp_max(4 * MAX_CHUNKS)
 
 
-def _trial(agent: Agent, state: State, goals: Tensor, budgets: Tensor, deadline: float) -> Bool[Tensor, "goals"] | None:
-    """Which goals are reached, or `None` if time runs out.
+def _trial(
+    policy: LocalPolicy, state: State, goals: Tensor, budgets: Tensor, may_decide: Callable[[int], bool]
+) -> Bool[Tensor, "goals"] | None:
+    """Which goals are reached, or `None` if the budget runs out.
 
     Each prediction is moved to the nearest remembered frame, so that errors cannot add up to an unreal state.
     """
-    model = agent.model
+    model = policy.model
     reached = torch.zeros_like(budgets, dtype=torch.bool)
     live = torch.arange(len(goals), device=goals.device)
     plans = None
     while len(live):
-        if time.monotonic() > deadline:
+        if not may_decide(len(live)):
             return None
-        plans = agent.plan(state, goals[live], plans)[0]
+        plans = policy.search(state, goals[live], plans)[0]
         predicted = model.predict(state, plans[:, :1])
         around = model.part("memory").nearby(predicted[:, 0])[0]
         latents = around[range(len(live)), (around - predicted).square().sum(-1).argmin(1)]

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
+from plannable.data.column import Column
 from plannable.data.corpus import Corpus
 from plannable.data.store import OBSERVED, STATE
 from plannable.model.encoders import some_of
@@ -45,6 +47,14 @@ def prepared_rows(model: WorldModel, corpus: Corpus, rows: Int[np.ndarray, "n"])
     return [x.to(model.device) for x in flat.values()] if corpus.is_prepared else model.prepare(flat)
 
 
+@torch.no_grad()
+def encoding_work(model: WorldModel, corpus: Corpus) -> int:
+    """The operations that encoding one frame takes."""
+    with FlopCounterMode(display=False) as counter:
+        model.encoder(*prepared_rows(model, corpus, corpus.starts[:1]))
+    return max(counter.get_total_flops(), 1)
+
+
 def _rows_per_call(model: WorldModel, corpus: Corpus) -> int:
     row_bytes = sum(column.parts[0][0].nbytes for column in corpus.observations.values())
     return int(np.clip(ENCODED_BYTES * (8 if model.device.type == "cuda" else 1) // row_bytes, 16, 8192))
@@ -75,6 +85,8 @@ class LatentTable:
         self.is_exact = torch.ones_like(self.is_passive) if is_exact is None else is_exact
         self.numbers = corpus.numbers if numbers is None else numbers
         state = corpus.state if corpus.has([STATE], corpus.starts).all() else None
+        if state and state.dtype == np.float64:  # whose differences alone matter
+            state = Column([(part - state.parts[0][0]).astype(np.float32) for part in state.parts])
         self.states = on_device(state.take(rows)) if state else None
         self.first = on_device(np.repeat(ends - corpus.lengths, corpus.lengths))  # row of each row's episode
         self.last = on_device(np.repeat(ends - 1, corpus.lengths))
@@ -105,7 +117,8 @@ class LatentTable:
         order = order[np.argsort(corpus.lengths[order] <= model.action_block, kind="stable")]  # short ones last
         groups = min(len(order), math.ceil(corpus.lengths.sum() / _rows_per_call(model, corpus)))
         deadline, count, filled = time.monotonic() + seconds, 0, 0
-        views = roomy_empty((1 + model.config.fills, int(corpus.lengths.sum()), model.config.latent), model.device)
+        shape = (1 + model.config.fills, int(corpus.lengths.sum()), model.config.latent)
+        views = roomy_empty(shape, model.device, torch.float32)
         for group in np.array_split(order, groups):
             rows = corpus.select(group).rows()
             views[:, filled : (filled := filled + len(rows))] = encode_rows(model, corpus, rows)
@@ -153,8 +166,12 @@ class LatentTable:
         return self.codec.to_chunks(self.actions[steps])[..., 0, :].masked_fill(self.is_passive[rows, None], torch.nan)
 
     def readings(self, names: Iterable[str]) -> Float[Tensor, "rows sensors"]:
-        columns = [self.corpus.observations[name].take(self.corpus.rows()) for name in names]
-        return torch.from_numpy(np.concatenate(columns, 1)).to(self.latents.device)
+        """As the encoder takes them."""
+        raw = {name: torch.from_numpy(self.corpus.observations[name].take(self.corpus.rows())) for name in names}
+        ready = (
+            x if self.corpus.is_prepared else self._model.encoder.named[name].prepare(x) for name, x in raw.items()
+        )
+        return torch.cat(list(ready), 1).to(self.latents.device)
 
     def state(self, rows: Int[Tensor, "n frames"]) -> State:
         return State(self.latents[rows], self.chunks(rows[:, :-1]))
@@ -166,7 +183,7 @@ def draw(pool: Tensor, count: int) -> Tensor:
 
 def uniform_below(limits: Int[Tensor, "n"]) -> Int[Tensor, "n"]:
     """A random integer from 0 to each limit, the limit excluded."""
-    return torch.randint_like(limits, 2**40) % limits
+    return (torch.rand_like(limits, dtype=torch.float32) * limits).long().minimum(limits - 1)
 
 
 def affordable(model: WorldModel, windows: int) -> int:

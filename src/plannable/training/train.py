@@ -4,7 +4,7 @@ Work in progress lives in `<out>.partial`: the frame cache and the latest checkp
 appears only when the whole job is done.
 """
 
-import shutil
+import gc
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +16,7 @@ from plannable.data.store import fingerprint
 from plannable.model import checkpoint
 from plannable.model.world_model import WorldModel
 from plannable.runtime import ranks
-from plannable.runtime.files import StrPath, check_free, exclusive, staged_folder
+from plannable.runtime.files import MODEL, StrPath, check_free, exclusive, staged_folder
 from plannable.runtime.progress import Progress, silent
 from plannable.training.budget import Clock
 from plannable.training.compiling import compiled_for_training
@@ -47,16 +47,24 @@ def train(
             stack.enter_context(exclusive(out))
         if resume and workspace.is_finished():
             return checkpoint.load(out, chosen)
-        check_free(out, checkpoint.MANIFEST, overwrite)
+        if resume and not overwrite:
+            workspace.check_resumable()
+        check_free(out, MODEL, overwrite, corpus.paths)
         stack.enter_context(workspace.opened(resume, overwrite))
-        job = Job(corpus, config, chosen, workspace, progress if leader else silent)
-        with compiled_for_training(job.model):
-            clock = job.train_jointly(clock)
-        ranks.leave()
+        model = _trained(Job(corpus, config, chosen, workspace, progress if leader else silent), clock, leader)
         if leader:
-            job.finish(clock)
-            job.model.record["run"] = run
-            with staged_folder(out) as folder:
-                checkpoint.save(job.model, folder)
-            shutil.rmtree(workspace.folder)
+            model.record["run"] = run
+            with staged_folder(out, MODEL) as folder:
+                checkpoint.save(model, folder)
+            gc.collect()  # which unmaps the frame cache, since Windows and NFS remove no mapped file
+            workspace.remove()
+    return model
+
+
+def _trained(job: Job, clock: Clock, leader: bool) -> WorldModel:
+    with compiled_for_training(job.model):
+        clock = job.train_jointly(clock)
+    ranks.leave()
+    if leader:
+        job.finish(clock)
     return job.model

@@ -1,6 +1,5 @@
 """The folder of an unfinished run, from which it can be resumed."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +10,11 @@ from filelock import FileLock
 from plannable.model import checkpoint
 from plannable.runtime import ranks
 from plannable.runtime.errors import PlannableError, require
-from plannable.runtime.files import check_free, read_json, staged_folder, write_json
+from plannable.runtime.files import MODEL, Layout, check_free, read_json, staged_folder, write_json
 from plannable.training.loop import Trainer
 
 RUN, CHECKPOINT = "run.json", "checkpoint.safetensors"
+UNFINISHED = Layout(RUN, ("config", "data"), r"checkpoint\.safetensors|cache-\d+\.bin|cache\.lock")
 
 
 class Workspace:
@@ -24,9 +24,27 @@ class Workspace:
         self.folder = out.resolve().with_name(out.resolve().name + ".partial")
 
     def is_finished(self) -> bool:
-        manifest = self.out / checkpoint.MANIFEST
-        before = read_json(manifest).get("record", {}).get("run") if manifest.is_file() else None
+        before = self._finished_run()
         return before is not None and before["data"] == self.run["data"] and not self._changed(before)
+
+    def check_resumable(self) -> None:
+        """Whoever resumes wants to keep their model, so this must not suggest replacing it."""
+        if MODEL.describes(self.out) and not (self.folder / CHECKPOINT).exists():
+            before = self._finished_run()
+            difference = f" ({self._settings(before) or 'it used other data'})" if before else ""
+            raise PlannableError(
+                f"{self.out} is a finished model, and this is not the run that made it{difference}. --resume only "
+                "continues an interrupted run. Train into another --out, which keeps this model."
+            )
+
+    def remove(self) -> None:
+        UNFINISHED.remove(self.folder)
+
+    def _finished_run(self) -> dict[str, Any] | None:
+        return read_json(self.out / MODEL.manifest)["record"].get("run") if MODEL.describes(self.out) else None
+
+    def _settings(self, before: dict[str, Any]) -> str:
+        return ", ".join(f"--{k.replace('_', '-')} was {before['config'].get(k)}" for k in self._changed(before))
 
     def _changed(self, before: dict[str, Any]) -> list[str]:
         return [name for name, value in self.run["config"].items() if before["config"].get(name, value) != value]
@@ -41,7 +59,7 @@ class Workspace:
             yield
         except PlannableError:
             if not (self.folder / CHECKPOINT).exists():  # there is nothing to resume
-                shutil.rmtree(self.folder, ignore_errors=True)
+                self.remove()
             raise
 
     def one_rank_at_a_time(self) -> FileLock:
@@ -61,18 +79,18 @@ class Workspace:
         return saved[1]["curve"], saved[1]["seconds"]
 
     def _start(self, resume: bool, overwrite: bool) -> None:
-        check_free(self.folder, RUN, overwrite=True)
+        if not (resume and (self.folder / CHECKPOINT).exists()):
+            check_free(self.folder, UNFINISHED, overwrite=True)
         if (self.folder / CHECKPOINT).exists():
             if resume:
                 before = read_json(self.folder / RUN)
-                changed = self._changed(before)
-                was = ", ".join(f"--{k.replace('_', '-')} was {before['config'].get(k)}" for k in changed)
+                was = self._settings(before)
                 require(before["data"] == self.run["data"], f"The run in {self.folder} used other data.")
-                require(not changed, f"To resume {self.folder}, repeat its settings: {was}.")
+                require(not was, f"To resume {self.folder}, repeat its settings: {was}.")
                 return
             require(
                 overwrite,
                 f"{self.folder} holds an unfinished run. Pass --resume to continue it, or --overwrite to start again.",
             )
-        with staged_folder(self.folder) as staging:
+        with staged_folder(self.folder, UNFINISHED) as staging:
             write_json(staging / RUN, self.run)

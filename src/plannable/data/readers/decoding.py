@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from plannable.data.images import MAX_STORED_SIZE, fitted_size
 from plannable.data.modalities import AUDIO_RATE
@@ -15,7 +15,7 @@ from plannable.data.readers.source import FRAMES_PER_BLOCK, reading
 from plannable.runtime.errors import require
 
 HEARD = AUDIO_RATE // 5  # samples before each frame that go with it, whatever the frame rate
-NEAREST = 0.75  # of a frame's duration: how far a frame may lie from the time that is asked for
+SAME_SHAPE = 0.03  # the share by which two aspect ratios may differ, since sizes are rounded
 SLACK_SECONDS = 0.5  # by which a stream may end before its container says
 
 
@@ -26,16 +26,29 @@ def opened(path: Path) -> Iterator[Any]:
 
     with reading(path), path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
         require(container.streams.video, f"{path} is truncated, or holds no video.")
-        stream = container.streams.video[0]
-        stream.thread_type = "AUTO" if stream.height > MAX_STORED_SIZE else "NONE"
+        codec = container.streams.video[0].codec_context
+        codec.thread_type = "AUTO" if codec.height > MAX_STORED_SIZE else "NONE"
         yield container
 
 
-def frame_size(path: Path) -> tuple[int, int]:
-    """At which its frames are stored: upright, and at most 224 px."""
+def frame_size(path: Path, like: tuple[int, int] | None = None) -> tuple[int, int]:
+    """At which its frames are stored: upright, and at most 224 px, or at the size `like` if that has their shape."""
     with opened(path) as container:
         frame = next(container.decode(video=0))
-        return fitted_size(*(frame.height, frame.width)[:: -1 if _turns(frame) % 2 else 1])
+        height, width = (frame.height, frame.width)[:: -1 if _turns(frame) % 2 else 1]
+    return like if like and abs(height * like[1] / (width * like[0]) - 1) < SAME_SHAPE else fitted_size(height, width)
+
+
+def frame_times(path: Path) -> Float[np.ndarray, "frames"]:
+    """When each frame is shown, in seconds. Nothing is decoded."""
+    with opened(path) as container:
+        unit, packets = float(container.streams.video[0].time_base), container.demux(video=0)
+        stamps = [p.dts if p.pts is None else p.pts for p in packets if p.size and not p.is_discard]
+    return np.sort([stamp for stamp in stamps if stamp is not None]) * unit
+
+
+def nearest(shown: Float[np.ndarray, "frames"], times: Float[np.ndarray, "rows"]) -> Int[np.ndarray, "rows"]:
+    return np.rint(np.interp(times, shown, np.arange(len(shown)))).astype(int)
 
 
 def all_frames(path: Path, size: tuple[int, int]) -> Iterator[np.ndarray]:
@@ -43,32 +56,24 @@ def all_frames(path: Path, size: tuple[int, int]) -> Iterator[np.ndarray]:
         yield from _blocks(_whole(container, path), size)
 
 
-def frames_at(
-    path: Path, times: Float[np.ndarray, "frames"], fps: float, size: tuple[int, int], whole: bool
-) -> Iterator[np.ndarray]:
-    """The frame that is nearest to each time. With `whole`, the file should hold no others."""
+def frames_at(path: Path, times: Float[np.ndarray, "frames"], size: tuple[int, int]) -> Iterator[np.ndarray]:
+    """The frames that are shown at these of its `frame_times`, which must not go back."""
     with opened(path) as container:
         stream = container.streams.video[0]
-        require(
-            not whole or stream.frames <= len(times) + 1,
-            f"{path} has {stream.frames} frames, but its episode has {len(times)}.",
-        )
-        if times[0] > 1 / fps:
-            container.seek(int((times[0] - 1 / fps) / stream.time_base), stream=stream)
-        yield from _blocks(_nearest(container.decode(stream), times, fps, path), size)
+        if times[0] > SLACK_SECONDS:
+            container.seek(int((times[0] - SLACK_SECONDS / 10) / stream.time_base), stream=stream)
+        yield from _blocks(_shown_at(container.decode(stream), times, path), size)
 
 
 def sound(path: Path) -> Iterator[Float[np.ndarray, "frames heard"]]:
     """For each frame, the mono samples that led up to it."""
     import av
 
-    with opened(path) as container:
-        packets = container.demux(video=0)
-        times = sorted(float(p.pts * p.time_base) for p in packets if p.pts is not None and not p.is_discard)
+    times = frame_times(path)
     with opened(path) as container:
         stream, resampler = container.streams.audio[0], av.AudioResampler("flt", "mono", AUDIO_RATE)
         began = float((stream.start_time or 0) * stream.time_base)
-        ends = np.rint((np.array(times) - began) * AUDIO_RATE).astype(int)
+        ends = np.rint((times - began) * AUDIO_RATE).astype(int)
         frames = chain(container.decode(stream), [None])  # which flushes the resampler
         pieces = (piece.to_ndarray()[0] for frame in frames for piece in resampler.resample(frame))
         first = min(int(ends[0]), 0) - HEARD  # the sample at which `held` starts
@@ -97,18 +102,16 @@ def _whole(container: Any, path: Path) -> Iterator[Any]:
     )
 
 
-def _nearest(frames: Iterator[Any], times: np.ndarray, fps: float, path: Path) -> Iterator[Any]:
-    current: Any
-    current, following = next(frames, None), next(frames, None)
+def _shown_at(frames: Iterator[Any], times: np.ndarray, path: Path) -> Iterator[Any]:
+    frame: Any = next(frames, None)
     for step, time in enumerate(times.tolist()):
-        while following is not None and abs(following.time - time) <= abs(current.time - time):
-            current, following = following, next(frames, None)
+        while frame is not None and frame.time < time - 1e-4:
+            frame = next(frames, None)
         require(
-            current is not None and abs(current.time - time) <= NEAREST / fps,
-            f"{path} is truncated, or does not match the timestamps: it has no frame at {time:.3f} s, for step "
-            f"{step} of {len(times)}.",
+            frame is not None and frame.time < time + 1e-4,
+            f"{path} is truncated or damaged: it has no frame at {time:.3f} s, for step {step} of {len(times)}.",
         )
-        yield current
+        yield frame
 
 
 def _turns(frame: Any) -> int:

@@ -15,6 +15,7 @@ DELIMITERS = ",;\t|"
 SAMPLED_LINES = 200
 NUMBER = r"(?i)^[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?$"
 NUMBER_LIKE = re.compile(r"[-+−(]?\W?\d[\d.,'’ \xa0\u202f]*([eE][-+]?\d+)?\s?[%)]?|[-+]?[.,]\d+")
+DOTTED = re.compile(r"\d+\.(\d\d?|\d{4,})\.\d+(\W+\d.*)?|\d+(\.\d+){3}")  # a date, a version or an address
 MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 NO_VALUE = ["", "nan", "-nan", "na", "n/a", "#n/a", "null", "none"]
 
@@ -27,8 +28,11 @@ class _Header:
     rows: list[list[str]]  # the first few below it
 
 
-def read_batches(path: Path) -> Iterator[Any]:
-    """Arrow batches in which a column holds floats or text. Blank rows are left out."""
+def read_batches(path: Path, faults: dict[str, PlannableError]) -> Iterator[Any]:
+    """Arrow batches in which a column holds floats or text. Blank rows are left out.
+
+    A column that cannot be read as numbers is entered in `faults`, since that matters only if it is used.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
     import pyarrow.csv
@@ -45,6 +49,14 @@ def read_batches(path: Path) -> Iterator[Any]:
         return "skip"
 
     numbers = {key: _Numbers(path, name, header) for key, name in named.items() if _is_numeric(header, int(key))}
+
+    def parsed(key: str, cells: Any) -> Any:
+        try:
+            return numbers[key](cells) if key in numbers else cells
+        except PlannableError as fault:
+            faults.setdefault(named[key], fault)
+            return pa.nulls(len(cells), pa.float64())
+
     reader = pyarrow.csv.open_csv(
         path,
         pyarrow.csv.ReadOptions(skip_rows=header.line + 1, column_names=list(map(str, range(len(header.names))))),
@@ -55,9 +67,12 @@ def read_batches(path: Path) -> Iterator[Any]:
         cells = {key: pc.utf8_trim_whitespace(batch[key]) for key in named}
         filled = pc.greater(pc.max_element_wise(*map(pc.binary_length, cells.values())), 0)
         columns = {key: column.filter(filled) for key, column in cells.items()}
-        yield pa.record_batch({named[key]: numbers[key](x) if key in numbers else x for key, x in columns.items()})
-    for column in numbers.values():
-        column.check_marks()
+        yield pa.record_batch({named[key]: parsed(key, x) for key, x in columns.items()})
+    for key, column in numbers.items():
+        try:
+            column.check_marks()
+        except PlannableError as fault:
+            faults.setdefault(named[key], fault)
     require(
         not ragged, f"{path}: {ragged[:1] and ragged[0]}. Quote cells that hold '{header.delimiter}', or mend the row."
     )
@@ -72,9 +87,8 @@ def _find_header(path: Path) -> _Header:
         raise PlannableError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     found = []
     for delimiter in DELIMITERS:
-        split = enumerate(
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])] for line in lines
-        )
+        reader = csv.reader(lines, delimiter=delimiter)
+        split = [(reader.line_num - 1, [cell.strip() for cell in cells]) for cells in reader]
         rows = [(line, cells) for line, cells in split if any(cells)]
         for (_, above), (line, names), (_, below) in zip([(0, []), *rows], rows, rows[1:], strict=False):
             names = above if _holds_units(names, above) else names
@@ -98,7 +112,10 @@ def _holds_units(row: list[str], above: list[str]) -> bool:
 
 def _is_numeric(header: _Header, position: int) -> bool:
     cells = [row[position] for row in header.rows if row[position].lower() not in NO_VALUE]
-    numeric = sum(bool(NUMBER_LIKE.fullmatch(cell)) or cell.lower() in ("true", "false") for cell in cells)
+    numeric = sum(
+        bool(NUMBER_LIKE.fullmatch(cell) and not DOTTED.fullmatch(cell)) or cell.lower() in ("true", "false")
+        for cell in cells
+    )
     return 2 * numeric >= len(cells)
 
 

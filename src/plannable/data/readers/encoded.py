@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from plannable.data.readers.source import FRAMES_PER_BLOCK, TEXT
+from plannable.data.modalities import words
+from plannable.data.readers.source import FRAMES_PER_BLOCK, Feature
 from plannable.runtime.errors import require
 
 
@@ -26,7 +27,7 @@ def _decoded(file: Any) -> np.ndarray:
     require(
         not image.mode.startswith(("I", "F")), "it has 16-bit frames, such as depth. Leave them out with --observe."
     )
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    return np.asarray(image if image.mode in ("RGB", "RGBA") else image.convert("RGB"))
 
 
 def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
@@ -37,6 +38,11 @@ def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_floating(array.type):  # a table has many of these, each read once an episode
         yield array.to_numpy(zero_copy_only=False)
+        return
+    if pa.types.is_temporal(array.type):
+        ticks = array.cast(pa.time64("ns") if pa.types.is_time(array.type) else array.type)
+        per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[ticks.type.unit]
+        yield ticks.cast(pa.int64()).to_numpy(zero_copy_only=False) / per_second
         return
     if pa.types.is_struct(array.type):
         array = array.field("bytes")
@@ -58,16 +64,19 @@ def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
         yield numbers.to_numpy(zero_copy_only=False).reshape(shape)
 
 
-def arrow_shapes(first_row: Any) -> dict[str, tuple[int, ...]]:
-    """Of the columns that could be used: dates, maps and the like are left out."""
+def arrow_features(first_row: Any) -> dict[str, Feature]:
+    """Of the columns that could be used: days, maps and the like are left out."""
     import pyarrow as pa
 
-    shapes = {}
+    features: dict[str, Feature] = {}
     for name in first_row.column_names:
         kind = first_row[name].type
-        if not (pa.types.is_temporal(kind) or pa.types.is_map(kind)) and (
-            not pa.types.is_struct(kind) or "bytes" in kind.names
-        ):
-            values = next(arrow_blocks(first_row[name], name))
-            shapes[name] = TEXT if values.dtype.kind == "U" else values.shape[1:]
-    return shapes
+        if pa.types.is_temporal(kind):
+            features |= {name: Feature("numbers", is_seconds=True)} if hasattr(kind, "unit") else {}
+        elif not pa.types.is_map(kind) and (not pa.types.is_struct(kind) or "bytes" in kind.names):
+            if "depth" in words(name) and not pa.types.is_primitive(kind):  # whose frames may not decode
+                features[name] = Feature("depth")
+            else:
+                values = next(arrow_blocks(first_row[name], name))
+                features[name] = Feature.of(name, values.shape[1:], values.dtype)
+    return features

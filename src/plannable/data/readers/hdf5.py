@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plannable.data.episode import ActionSpace
-from plannable.data.readers.source import TEXT, Request, Source, array_blocks, reading, row_shape
+from plannable.data.readers.source import Feature, Request, Source, array_blocks, reading
+from plannable.data.schema import Schema
 from plannable.runtime.errors import require
 
 LENGTHS, OFFSETS = "ep_len", "ep_offset"
@@ -39,7 +41,7 @@ def open_file(path: Path) -> Any:
 
 def open_source(request: Request) -> Source:
     with reading(path := request.path):
-        file = open_file(path)
+        file = request.resources.enter_context(open_file(path))
         require(
             LENGTHS in file and OFFSETS in file,
             f"{path} has no {LENGTHS} and {OFFSETS}, so it is not stable-worldmodel's HDF5. It holds {list(file)[:8]}.",
@@ -64,7 +66,10 @@ def open_source(request: Request) -> Source:
         require(0 <= start <= stop <= len(array), f"'{name}' has {len(array)} rows, but the episode ends at {stop}.")
         return array_blocks(array, start, stop, path)
 
-    shapes = {name: TEXT if array.dtype.kind in "OS" else row_shape(array) for name, array in arrays.items()}
-    sensors = notes.get("observed", ())
-    states = ("state",) if notes else ("state", "proprio")
-    return Source("stable-worldmodel HDF5", shapes, lengths, read, lambda episode: path, sensors, states, space)
+    features = {name: Feature.of(name, array.shape[1:], array.dtype) for name, array in arrays.items()}
+    sensors, states = notes.get("observed", ()), ("state",) if notes else ("state", "proprio")
+    source = Source("stable-worldmodel HDF5", features, lengths, read, lambda episode: path, sensors, states, space)
+    if "schema" not in notes:
+        return replace(source, may_have_clocks=not notes)
+    exported = Schema.from_json(notes["schema"]), dict(zip(notes["modalities"], sensors, strict=True))
+    return replace(source, notes=notes["origin"], rate=exported[0].rate, may_have_clocks=False, exported=exported)

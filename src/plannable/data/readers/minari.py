@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from plannable.data.episode import ActionSpace
 from plannable.data.readers.encoded import arrow_blocks, image_blocks
 from plannable.data.readers.hdf5 import open_file
-from plannable.data.readers.source import TEXT, Request, Source, array_blocks, reading
+from plannable.data.readers.source import Feature, Request, Source, array_blocks, reading
 from plannable.runtime.errors import require
 from plannable.runtime.files import read_json
 
@@ -34,16 +35,17 @@ def open_source(request: Request) -> Source:
     folder = _data_folder(request.path)
     with reading(folder / METADATA):
         metadata = read_json(folder / METADATA)
-        spaces = dict(_leaves("observations", json.loads(metadata["observation_space"])))
-        observed = [name for name, space in spaces.items() if not name.endswith(GOALS) and space["type"] != "Text"]
-        actions = dict(_leaves("actions", json.loads(metadata["action_space"])))
-        spaces |= actions
-        shapes = {name: _shape(space) for name, space in spaces.items()}
-        kind = metadata.get("data_format", "hdf5")
-        count = metadata["total_episodes"]
-        space = _bounds(actions)
+        kind, count = metadata.get("data_format", "hdf5"), metadata["total_episodes"]
     require(kind in ("hdf5", "arrow", "parquet"), f"{folder / METADATA} names the unknown data_format '{kind}'.")
-    stored = _Hdf5(folder / MAIN) if kind == "hdf5" else _Arrow(folder, kind)
+    stored = _Hdf5(folder / MAIN, request.resources) if kind == "hdf5" else _Arrow(folder, kind)
+    with reading(folder / METADATA):
+        seen, actions = (
+            dict(_leaves(name, json.loads(metadata[key])) if metadata.get(key) else _stored_spaces(stored, name))
+            for name, key in (("observations", "observation_space"), ("actions", "action_space"))
+        )
+        observed = [name for name, space in seen.items() if not name.endswith(GOALS) and space["type"] != "Text"]
+        spaces, space = seen | actions, _bounds(actions)
+        features = {name: _feature(name, leaf) for name, leaf in spaces.items()}
 
     def read(episode: int, name: str) -> Iterator[np.ndarray]:
         leaf = spaces[name]
@@ -52,13 +54,19 @@ def open_source(request: Request) -> Source:
                 block = block.reshape(len(block), *leaf["shape"])
             yield block - leaf["start"] if leaf["type"] == "Discrete" else block
 
-    return Source("Minari", shapes, [None] * count, read, stored.place, observed, action_space=space)
+    return Source(
+        "Minari", features, [None] * count, read, stored.place, observed, action_space=space, may_have_clocks=False
+    )
 
 
 class _Hdf5:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, resources: ExitStack) -> None:
         with reading(path):
-            self._path, self._file = path, open_file(path)
+            self._path, self._file = path, resources.enter_context(open_file(path))
+
+    def names(self, name: str) -> list[str]:
+        item = self._file[f"episode_0/{name}"]
+        return [leaf for key in item for leaf in self.names(f"{name}/{key}")] if hasattr(item, "keys") else [name]
 
     def place(self, episode: int) -> Path:
         return self._path
@@ -84,6 +92,12 @@ class _Arrow:
 
         self._folder, self._table = folder, table
 
+    def names(self, name: str) -> list[str]:
+        table = self._table(0).select([name])
+        while table.flatten().column_names != table.column_names:
+            table = table.flatten()
+        return [column.replace(".", "/") for column in table.column_names]
+
     def place(self, episode: int) -> Path:
         return self._folder / str(episode)
 
@@ -108,17 +122,28 @@ def _leaves(name: str, space: Space) -> Iterator[tuple[str, Space]]:
         yield from _leaves(f"{name}/{key}", part)
 
 
+def _stored_spaces(stored: _Hdf5 | _Arrow, name: str) -> Iterator[tuple[str, Space]]:
+    """With only an `env_spec`, the spaces come from the first episode. Making the environment would run its code."""
+    for leaf in stored.names(name):
+        rows = next(stored.read(0, leaf, False))
+        is_jpeg = rows.ndim <= 2 and rows[0].dtype == np.uint8 and rows[0].ravel()[:2].tobytes() == b"\xff\xd8"
+        rows = next(stored.read(0, leaf, True)) if is_jpeg else rows
+        kind = "Text" if rows.dtype.kind in "OSU" else "Box"
+        yield leaf, {"type": kind, "shape": rows.shape[1:], "dtype": rows.dtype.name, "low": -np.inf, "high": np.inf}
+
+
 def _is_picture(space: Space) -> bool:
     shape = space.get("shape", ())
     return space.get("dtype") == "uint8" and len(shape) in (2, 3) and min(shape[:2]) >= 32
 
 
-def _shape(space: Space) -> tuple[int, ...]:
-    if _is_picture(space) and len(space["shape"]) == 2:
-        return (*space["shape"], 1)
-    if space["type"] == "MultiBinary":
-        return tuple(np.atleast_1d(space["n"]).tolist())
-    return TEXT if space["type"] == "Text" else tuple(space.get("shape", np.shape(space.get("nvec", [1]))))
+def _feature(name: str, space: Space) -> Feature:
+    if space["type"] == "Box":
+        return Feature.of(name, space["shape"], space["dtype"])
+    if space["type"] == "Text":
+        return Feature("text")
+    shape = np.atleast_1d(space["n"]).tolist() if space["type"] == "MultiBinary" else np.shape(space.get("nvec", [1]))
+    return Feature("choices", tuple(shape))
 
 
 def _bounds(actions: dict[str, Space]) -> ActionSpace | None:

@@ -6,12 +6,13 @@ Members are deflated, so each is read as a stream, which is quick as long as epi
 import math
 import zipfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from plannable.data.column import BLOCK_BYTES
-from plannable.data.readers.source import Request, Source, reading, row_shape
+from plannable.data.readers.source import Feature, Request, Source, reading
 from plannable.runtime.errors import require
 
 ENDS = "terminals"
@@ -22,8 +23,8 @@ def recognises(path: Path) -> bool:
 
 
 class _Member:
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self._file = archive.open(name)
+    def __init__(self, archive: zipfile.ZipFile, name: str, resources: ExitStack) -> None:
+        self._file = resources.enter_context(archive.open(name))
         old = np.lib.format.read_magic(self._file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         self.shape, by_column, self.dtype = read_header(self._file)
@@ -46,8 +47,8 @@ class _Member:
 
 def open_source(request: Request) -> Source:
     with reading(path := request.path):
-        archive = zipfile.ZipFile(path)
-        members = {name.removesuffix(".npy"): _Member(archive, name) for name in archive.namelist()}
+        archive = request.resources.enter_context(zipfile.ZipFile(path))
+        members = {name.removesuffix(".npy"): _Member(archive, name, request.resources) for name in archive.namelist()}
         members = {name: member for name, member in members.items() if member.shape and not member.dtype.hasobject}
         require(
             ENDS in members and "observations" in members,
@@ -67,6 +68,6 @@ def open_source(request: Request) -> Source:
         with reading(path):
             yield from members[name].blocks(edges[episode], edges[episode + 1])
 
-    shapes = {name: row_shape(member) for name, member in members.items()}
+    features = {name: Feature.of(name, member.shape[1:], member.dtype) for name, member in members.items()}
     lengths = np.diff(edges).tolist()
-    return Source("OGBench", shapes, lengths, read, lambda episode: path, ("observations",), ("qpos",))
+    return Source("OGBench", features, lengths, read, lambda episode: path, ("observations",), ("qpos",))

@@ -1,43 +1,75 @@
 """Recognise a foreign dataset, after fetching or unpacking it if need be."""
 
+import re
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from plannable.data.readers import diffusion_policy, hdf5, lance, lerobot, minari, ogbench, tables, videos
 from plannable.data.readers.source import Request, Source, reading
 from plannable.runtime.errors import PlannableError, require
-from plannable.runtime.files import StrPath
-from plannable.runtime.hub import has_dataset_file, hub_dataset, is_hub_name
+from plannable.runtime.files import StrPath, read_json
+from plannable.runtime.hub import NoRevision, NotOnHub, Repository, is_hub_name
 
 DATASETS = (lerobot, minari, diffusion_policy, lance, hdf5, ogbench)
 LOOSE_FILES = (videos, tables)
-CHECKPOINT_FILES = "config.json", "weights.pt"
+CHECKPOINT_CONFIG, CHECKPOINT_WEIGHTS = "config.json", "weights.pt"
 
 
 def is_checkpoint(source: StrPath) -> bool:
-    """A LeWM checkpoint's folder, or a name on the hub that is no LeRobot dataset."""
+    """A LeWM checkpoint's folder or file of weights, or a name on the hub that is no LeRobot dataset."""
     if is_hub_name(source):
-        return not has_dataset_file(str(source), lerobot.INFO)
-    is_dataset = any(reader.recognises(Path(source)) for reader in DATASETS)
-    return not is_dataset and any((Path(source) / name).exists() for name in CHECKPOINT_FILES)
+        try:
+            return not Repository.named(source, "dataset").file(lerobot.INFO)
+        except NoRevision:
+            raise
+        except NotOnHub:
+            return True
+    path = Path(source)
+    is_dataset = any(reader.recognises(path) for reader in DATASETS)
+    return not is_dataset and bool(checkpoint_weights(path) or (path / CHECKPOINT_CONFIG).exists())
+
+
+def checkpoint_weights(path: Path) -> Path | None:
+    """The file itself, or in a folder the final weights, or else those of the last epoch."""
+    if path.is_file():
+        return path if path.suffix == ".pt" else None
+    epochs = {int(n[1]): file for file in path.glob("*.pt") if (n := re.fullmatch(r"weights_epoch_(\d+)", file.stem))}
+    return path / CHECKPOINT_WEIGHTS if (path / CHECKPOINT_WEIGHTS).is_file() else epochs.get(max(epochs, default=0))
 
 
 @contextmanager
 def open_source(
-    source: StrPath, episode_column: str | None = None, scratch: Path | None = None, metadata_only: bool = False
+    source: StrPath, episode_column: str | None = None, scratch: Path | None = None, fill_missing_chunks: bool = False
 ) -> Iterator[Source]:
-    """Temporary files go under `scratch`, by default the system's folder for them."""
-    path = hub_dataset(str(source), ["meta/*"] if metadata_only else None) if is_hub_name(source) else Path(source)
-    require(path.exists(), f"{path} does not exist. Check the path.")
-    with tempfile.TemporaryDirectory(prefix=".plannable-", dir=scratch, ignore_cleanup_errors=True) as folder:
-        if path.suffix == ".zst" and path.is_file():
-            path = _unpacked(path, Path(folder) / "unpacked")
-        yield _recognised(Request(path, Path(folder), episode_column))
+    """Temporary files go under `scratch`, by default the system's folder for them.
+
+    Of a dataset on the hub only the metadata is downloaded, until `Source.prepare` asks for more.
+    """
+    with ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(prefix=".plannable-", dir=scratch, ignore_cleanup_errors=True)
+        request = Request(Path(source), Path(stack.enter_context(folder)), stack, episode_column, fill_missing_chunks)
+        if is_hub_name(source):
+            repository = Repository.named(source, "dataset")
+            path = _metadata(repository)  # a folder that is named after its commit
+            request = replace(request, path=path, fetch=replace(repository, revision=path.name).folder)
+        require(request.path.exists(), f"{request.path} does not exist. Check the path.")
+        if request.path.suffix == ".zst" and request.path.is_file():
+            request = replace(request, path=_unpacked(request.path, request.scratch / "unpacked"))
+        yield _recognised(request)
+
+
+def _metadata(repository: Repository) -> Path:
+    """The metadata at the tag of the dataset's version, which LeRobot itself reads, if there is such a tag."""
+    if repository.revision is None:
+        tagged = replace(repository, revision=str(read_json(repository.file(lerobot.INFO)).get("codebase_version")))
+        with suppress(NotOnHub):
+            return tagged.folder(["meta/*"])
+    return repository.folder(["meta/*"])
 
 
 def _recognised(request: Request) -> Source:

@@ -4,20 +4,54 @@ import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from plannable.data.column import BLOCK_BYTES
 from plannable.data.episode import ActionSpace
+from plannable.data.modalities import words
+from plannable.data.schema import Schema
 from plannable.runtime.errors import PlannableError, require
 
-TEXT = (0,)  # stands for the shape of a row of text
 FRAMES_PER_BLOCK = 32  # that a decoder hands over at once
 LFS_POINTER = b"version https://git-lfs"
+
+CAMERA_WORDS = {"img", "image", "images", "pixels", "cam", "camera", "rgb", "frame", "frames", "video", "view"}
+TOUCH_WORDS = {"touch", "tactile", "taxel", "taxels", "force", "pressure", "flow", "points", "cloud", "xyz"}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One row of a source's column."""
+
+    kind: Literal["camera", "numbers", "choices", "text", "depth"]
+    shape: tuple[int, ...] = ()
+    names: tuple[str, ...] | None = None  # of its dimensions
+    is_filmed: bool = False  # whether its rows come in the order of time, however the other columns' are stored
+    is_seconds: bool = False
+
+    @classmethod
+    def of(cls, name: str, shape: Sequence[int], dtype: Any) -> "Feature":
+        """Bytes in a plane are a picture. Other numbers are one only if their name or their size says so."""
+        shape, dtype, said = tuple(shape), np.dtype(dtype), words(name)
+        if dtype.kind in "OSUT":
+            return cls("text")
+        is_plane = len(shape) > 1 and sorted(shape)[-2] >= 16
+        if "depth" in said and len(shape) > 1:
+            return cls("depth", shape)
+        if dtype == np.uint8 and (len(shape) > 2 or is_plane):
+            return cls("camera", shape)
+        if len(shape) < 2 or said & TOUCH_WORDS:
+            return cls("numbers", shape)
+        if said & CAMERA_WORDS and (len(shape) > 2 or is_plane):
+            return cls("camera", shape)
+        if is_plane and (len(shape) == 2 or min(shape) == 1):
+            return cls("depth", shape)
+        return cls("camera" if len(shape) > 2 and sorted(shape)[-2] >= 32 else "numbers", shape)
 
 
 @dataclass(frozen=True)
@@ -25,7 +59,7 @@ class Source:
     """A foreign dataset whose columns all have one row per frame."""
 
     format: str
-    shapes: Mapping[str, tuple[int, ...]]  # of one row, by column
+    features: Mapping[str, Feature]  # by column
     lengths: Sequence[int | None]  # frames, by episode, where they are known beforehand
     read: Callable[[int, str], Iterable[np.ndarray] | None]  # blocks of one episode's column, unless it has none
     place: Callable[[int], object]  # the file that holds an episode
@@ -34,13 +68,21 @@ class Source:
     action_space: ActionSpace | None = None  # where the format declares one
     senses_state: bool = False  # whether a state among the `sensors` is the robot's own reading
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept with the dataset
+    rate: float | None = None  # where the format declares one
+    clocks: Sequence[str] = ()  # the columns of steps and of seconds, where the format declares them
+    may_have_clocks: bool = True
+    prepare: Callable[[Sequence[int], Sequence[str]], None] = lambda episodes, columns: None  # fetch and check these
+    exported: tuple[Schema, Mapping[str, str]] | None = None  # of plannable's export: and each modality's column
 
 
 @dataclass(frozen=True)
 class Request:
     path: Path
     scratch: Path  # a folder that lasts until the source has been read
+    resources: ExitStack  # which closes before that folder is removed
     episode_column: str | None = None
+    fill_missing_chunks: bool = False
+    fetch: Callable[[Sequence[str]], object] = lambda patterns: None  # download these files of a dataset on the hub
 
 
 @contextmanager
@@ -69,11 +111,15 @@ def damage_to(path: Path) -> Iterator[None]:
 
 
 def inside(folder: Path, relative: str) -> Path:
-    """A path that a dataset's metadata names. In the hub's cache, files link to the repository's blobs."""
+    """A path that a dataset's metadata names.
+
+    In the hub's cache, files link to the repository's or the cache's blobs.
+    """
     path, root = folder / relative, folder.resolve()
-    allowed = root.parents[1] if root.parent.name == "snapshots" else root
+    allowed = [root.parents[1], root.parents[2] / "blobs"] if root.parent.name == "snapshots" else [root]
     require(
-        Path(os.path.normpath(root / relative)).is_relative_to(root) and path.resolve().is_relative_to(allowed),
+        Path(os.path.normpath(root / relative)).is_relative_to(root)
+        and any(map(path.resolve().is_relative_to, allowed)),
         f"The metadata of {folder} names the path '{relative}', which leads or links outside that folder.",
     )
     return path
@@ -92,12 +138,6 @@ def files_within(path: Path, suffixes: Sequence[str]) -> list[Path]:
     found = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file() and _is_shown(file, path)]
     wanted = [file for file in found if file.suffix.lower() in suffixes]
     return sorted(wanted, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
-
-
-def row_shape(array: Any) -> tuple[int, ...]:
-    """A plane of bytes is a grey frame."""
-    shape = tuple(array.shape[1:])
-    return (*shape, 1) if len(shape) == 2 and array.dtype == np.uint8 and min(shape) >= 16 else shape
 
 
 def _is_shown(file: Path, folder: Path) -> bool:

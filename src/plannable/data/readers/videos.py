@@ -8,11 +8,11 @@ import numpy as np
 
 from plannable.data.episode import PIXELS
 from plannable.data.readers import decoding
-from plannable.data.readers.source import Request, Source, files_within
-from plannable.runtime.errors import PlannableError
+from plannable.data.readers.source import Feature, Request, Source, files_within
+from plannable.runtime.errors import PlannableError, require
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".gif")
-AUDIO = "audio"
+AUDIO, TIME = "audio", "time"
 
 
 def recognises(path: Path) -> bool:
@@ -29,9 +29,17 @@ def open_source(request: Request) -> Source:
     stored = size or decoding.frame_size(files[0])
 
     def read(episode: int, name: str) -> Iterator[np.ndarray] | None:
-        if name == PIXELS:
-            return decoding.all_frames(files[episode], stored)
-        return decoding.sound(files[episode]) if files[episode] in audible else None
+        file = files[episode]
+        if name == TIME:
+            return iter([decoding.frame_times(file)])
+        if name == AUDIO:
+            return decoding.sound(file) if file in audible else None
+        own = decoding.frame_size(file, stored)
+        require(
+            own == stored, f"its frames have the shape {own}, and would be squashed into the first video's {stored}."
+        )
+        return decoding.all_frames(file, stored)
 
-    shapes: dict[str, tuple[int, ...]] = {PIXELS: (*stored, 3), **({AUDIO: (decoding.HEARD,)} if audible else {})}
-    return Source("Video", shapes, [None] * len(files), read, files.__getitem__, list(shapes))
+    features = {PIXELS: Feature("camera", (*stored, 3)), TIME: Feature("numbers")}
+    features |= {AUDIO: Feature("numbers", (decoding.HEARD,))} if audible else {}
+    return Source("Video", features, [None] * len(files), read, files.__getitem__, [AUDIO], clocks=[TIME])

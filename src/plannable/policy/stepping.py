@@ -1,0 +1,191 @@
+"""The one acting loop: an observation in and a safe command out, with a decision after each chunk.
+
+It needs no torch.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from plannable.data.observations import Observation, Seen
+from plannable.data.transitions import Sink, Trail
+from plannable.policy.history import History
+from plannable.policy.interface import Decision, Policy, Service
+from plannable.policy.safety import CommandLimits, Faults, FreezeWatch, faults_of, was_moving
+from plannable.runtime.errors import PlannableError, require
+
+Chunk = Float[np.ndarray, "n block action"]
+
+
+class SteppedAgent:
+    """Give it a batch of observations, and it drives that many environments at once."""
+
+    status: Any
+    """Why it does what it does, or for a batch an array of those.
+
+    It is "idle" before the first decision, and "ok" under a plan that the model trusts. It is "uncertain" under one
+    that the model does not. It is "constraint" if every plan breaks that, and "fault" if a sensor has one.
+    """
+    holding: Any
+    """Whether its command is a hold. That is so under "constraint" and "fault", and far outside the data."""
+    fault: BaseException | None
+    """The latest fault."""
+
+    _steps: int  # since the reset
+    _last: Float[np.ndarray, "n action"]  # the command in force, with NaN where that is not known yet
+    _before: Float[np.ndarray, "n action"]  # and the one before it
+    _chunk: Chunk  # that is being followed
+    _plan: Float[np.ndarray, "n steps action"] | None  # that it begins
+    _statuses: np.ndarray
+    _holds: Bool[np.ndarray, "n"]
+    _is_sound: Bool[np.ndarray, "n"]  # whether the sensors have worked throughout this chunk
+    _frames: list[Seen]  # of this chunk
+    _done: list[Float[np.ndarray, "n action"]]  # the commands of this chunk that have run
+    _goal_faults: Faults
+
+    def __init__(
+        self, policy: Policy, sink: Sink | None, keep_observations: bool, max_change: Any = None, rest: Any = None
+    ) -> None:
+        self.policy, self._sink, self._keeps = policy, sink, keep_observations and sink is not None
+        self._profile, self._schema = policy.profile, policy.profile.schema
+        self._limits = CommandLimits.of(self._profile.space, self._schema).tightened(max_change, rest)
+        self._own_limit = None if max_change is None else np.minimum(self._limits.max_change, 1e30).clip(1e-30)
+        self._batch: tuple[int, ...] | None = None
+        self.status, self.holding, self.fault, self.decisions = "idle", False, None, 0
+
+    def reset(self, goal: Observation) -> None:
+        """Forget the past, and head for the observation `goal`."""
+        seen, batch = self._profile.inputs.checked(goal)
+        self._goal = self.policy.encode(seen).latent
+        # A goal that leaves modalities out stands for many states, and need not lie near any one of them.
+        self._goal_is_whole = len(seen) == len(self._profile.modalities)
+        self._begin(batch)
+        self._goal_faults = {f"in the goal, {fault}": rows for fault, rows in faults_of(seen, self._schema)[0].items()}
+
+    def act(self, observation: Observation, last_action: Any = None) -> np.ndarray:
+        """The next raw action. Call it at every step of the environment.
+
+        `last_action` is what really ran at the previous step, if that is not what this returned. The next command is
+        limited from there, and that is what the model is told and the ledger stores.
+        """
+        require(self._batch is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
+        seen, faults = self._read(observation, last_action)
+        is_faulty, is_stale = self._watch(seen, faults)
+        step, within = divmod(self._steps, self._profile.action_block)
+        frames = [*self._frames, self._kept(seen)] if self._keeps or not within else []
+        if not within:
+            is_sound = self._is_sound & ~is_faulty & ~is_stale
+            done = np.stack(self._done, 1) if len(self._done) == self._profile.action_block else None
+            self._next_chunk(step, frames, done, is_sound, is_faulty)
+            frames, self._done, self._is_sound = frames[-1:], [], np.ones_like(is_faulty)
+        self._statuses[is_faulty], self._holds = "fault", self._holds | is_faulty
+        self._is_sound &= ~is_faulty
+        command = self._command(self._chunk[:, within], is_faulty)
+        self._frames, self._steps = frames, self._steps + 1
+        self._before, self._last = self._last, command.astype(np.float64)
+        self._done.append(command)
+        self.status, self.holding = (self._shaped(x.copy()) for x in (self._statuses, self._holds))
+        action = command.reshape(*self._batch or (), -1).copy()
+        return action[..., 0].astype(np.int64)[()] if self._profile.space.choices else action
+
+    def narrow(self, keep: Bool[np.ndarray, "n"]) -> None:
+        """Carry on with only some of a batch with one axis, such as the episodes that have not ended."""
+        self._batch = (int(keep.sum()),)
+        for name in ("_goal", "_last", "_before", "_chunk", "_plan", "_statuses", "_holds", "_is_sound"):
+            if (rows := getattr(self, name, None)) is not None:
+                setattr(self, name, rows[keep])
+        self._done = [commands[keep] for commands in self._done]
+        self._goal_faults, *self._frames = (
+            {k: x[keep] for k, x in d.items()} for d in (self._goal_faults, *self._frames)
+        )
+        self._history.narrow(keep)
+        self._freezes.narrow(keep)
+
+    def _begin(self, batch: tuple[int, ...]) -> None:
+        count, profile = math.prod(batch), self._profile
+        self._batch, self._steps, self.status, self.holding = batch, 0, "idle", False
+        self._history, self._freezes = History(self.policy, count, self._sink, self._keeps), FreezeWatch(self._schema)
+        self._last = self._before = np.full((count, len(profile.space.low)), np.nan)
+        self._chunk = np.full((count, profile.action_block, len(profile.space.low)), np.nan, np.float32)
+        self._statuses, self._holds = np.full(count, "idle", "U10"), np.ones(count, bool)
+        self._is_sound, self._plan = np.ones(count, bool), None
+        self._frames, self._done, self._goal_faults = [], [], {}
+
+    def _read(self, observation: Observation, last_action: Any) -> tuple[Seen, Faults]:
+        seen, batch = self._profile.inputs.checked(observation, must_be_finite=False)
+        require(batch == self._batch, f"The agent was reset with the batch shape {self._batch}, not {batch}.")
+        self._note_executed(last_action)
+        return seen, {}
+
+    def _note_executed(self, last_action: Any) -> None:
+        if last_action is not None:
+            self._last = self._limits.checked(last_action, "last_action", len(self._last))
+            self._done[-1:] = [self._last.astype(np.float32)] if self._done else []
+
+    def _watch(self, seen: Seen, faults: Faults) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+        """Which rows have a fault, and which have had a reading stand still for a whole chunk of commands to move.
+
+        A command that is not known yet is taken from the sensors that work.
+        """
+        found, trusted = faults_of(seen, self._schema)
+        frozen, repeats = self._freezes.see(seen, was_moving(self._limits, self._last, self._before, trusted))
+        if np.isnan(self._last).any():
+            self._last = np.where(np.isnan(self._last), self._limits.at_rest(trusted, len(self._last)), self._last)
+        faults = faults | self._goal_faults | found | frozen
+        if faults and seen:
+            self.fault = PlannableError(f"The agent holds, since {next(iter(faults))}.")
+        return np.any([*faults.values(), np.zeros(len(repeats), bool)], 0), repeats >= self._profile.action_block
+
+    def _kept(self, seen: Seen) -> Seen:
+        """A finite copy, since a camera's driver may write its next frame into the same buffer."""
+        return {
+            name: np.nan_to_num(x).clip(-1e9, 1e9) if x.dtype.kind == "f" and not (np.abs(x) < 1e30).all() else x.copy()
+            for name, x in seen.items()
+        }
+
+    def _next_chunk(
+        self, step: int, frames: list[Seen], done: Chunk | None, is_sound: np.ndarray, is_faulty: np.ndarray
+    ) -> None:
+        if not is_faulty.all():
+            self._follow(self._decide(self._history.advance(step, frames, done, is_sound)))
+
+    def _decide(self, state: Trail) -> Decision:
+        last = None if np.isnan(self._last).all() else self._last
+        return self.policy.plan(state, self._goal, None, self._plan, self._goal_is_whole, last, self._own_limit)
+
+    def _follow(self, decision: Decision) -> None:
+        self._chunk = decision.actions[:, : self._profile.action_block]
+        self._plan = decision.actions if np.isfinite(decision.actions).all() else None
+        self._statuses, self._holds = np.array(decision.status, "U10"), np.array(decision.hold, bool)
+        self.decisions += 1
+
+    def _command(self, planned: Float[np.ndarray, "n action"], is_faulty: np.ndarray) -> Float[np.ndarray, "n action"]:
+        command = self._limits.limited(planned, self._last)
+        if self._holds.any():
+            held = self._limits.hold(self._last)
+            held = np.where(np.isnan(held) & ~is_faulty[:, None], planned, held)  # the policy's own estimate
+            command = np.where(self._holds[:, None], held, command).astype(np.float32)
+        require(
+            np.isfinite(command).all(),
+            f"{self.fault if is_faulty.any() else 'The agent holds, since the observation is unfamiliar.'} But a hold "
+            "repeats the present target, which it cannot tell from this observation. Pass that as last_action.",
+        )
+        return command
+
+    def _shaped(self, rows: np.ndarray) -> Any:
+        return rows.reshape(self._batch) if self._batch else rows.item()
+
+
+class ServedAgent(SteppedAgent):
+    """It plans through a fleet or a server and reports every chunk there.
+
+    It waits for each plan, which suits a simulator.
+    """
+
+    def __init__(
+        self, service: Service, *, keep_observations: bool = False, max_change: Any = None, rest: Any = None
+    ) -> None:
+        super().__init__(service, service, keep_observations, max_change, rest)
+        self.service = service

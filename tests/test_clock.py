@@ -14,6 +14,7 @@ import plannable
 from plannable import ColumnChoice, Declared, PlannableError, import_dataset
 from plannable.data.clock import timeline
 
+ROWS = np.arange(120)
 lengths = st.lists(st.integers(8, 30), min_size=1, max_size=4)
 seeds = st.integers(0, 10_000)
 
@@ -148,6 +149,41 @@ def write_walk(path, clocks, rng, name="time", order=1):
         lines += [f"{episode},{tick},{x},{action}" for tick, x, action in rows][::order]
     path.write_text("\n".join(lines))
     return path
+
+
+@pytest.mark.parametrize(
+    ("clock", "rate"),
+    [
+        ({"time": (ROWS / 80).round(2)}, 80),
+        ({"time": ROWS * 1.28 // 1 / 64}, 50),
+        ({"date": [f"{datetime(2026, 1, 1) + timedelta(int(row)):%d/%m/%Y}" for row in ROWS]}, 1 / 86_400),
+        (
+            {"Date": [f"2026-03-{1 + row // 24:02}" for row in ROWS], "Time": [f"{row % 24}:00" for row in ROWS]},
+            1 / 3600,
+        ),
+        ({"header.stamp.sec": 1_700_000_000 + ROWS // 10, "header.stamp.nanosec": ROWS % 10 * 10**8}, 10),
+        ({"t": ROWS / 10, "Ts": 50 + 30 * np.exp(-ROWS / 20)}, 10),
+        ({"time": ROWS / 100, "frame": ROWS // 3, "run": ROWS // 10 % 2}, 100),
+        ({"time_min": ROWS / 2}, 1 / 30),
+        ({"altitude": ROWS / 10}, None),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, dict) else "",
+)
+def test_an_unbroken_log_stays_whole_and_in_order(tmp_path, rng, clock, rate):
+    columns = {"episode": 0 * ROWS, **clock, "x": (places := rng.normal(size=len(ROWS))), "action": np.roll(places, -1)}
+    rows = zip(*columns.values(), strict=True)
+    (tmp_path / "log.csv").write_text("\n".join(",".join(map(str, row)) for row in [columns, *rows]))
+    data = import_dataset(tmp_path / "log.csv", tmp_path / "data")
+    np.testing.assert_allclose(data[0].observations["sensors"][:, -1], places, rtol=1e-6)
+    assert data.schema.rate == (rate and pytest.approx(rate, rel=0.01))
+    assert set(data.schema.fields["sensors"].names) == columns.keys() & {"x", "Ts", "run", "altitude"}
+
+
+def test_a_done_flag_ends_an_episode(tmp_path):
+    (tmp_path / "log.csv").write_text(
+        "x,action,done\n" + "".join(f"{i % 7},{i % 3},{int(i % 20 == 19)}\n" for i in ROWS)
+    )
+    assert import_dataset(tmp_path / "log.csv", tmp_path / "data").lengths.tolist() == [20] * 6
 
 
 NOON = datetime(2026, 3, 1, 23, 59, 58)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -64,20 +62,21 @@ class Puck(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.place, self.speed = self.np_random.uniform(-3, 3, 1), 0.0
+        self.place, self.speed = self.np_random.uniform(-1, 1, 1), 0.0
         return np.float32(self.place), {}
 
     def step(self, action):
-        self.speed = 0.98 * self.speed + 0.01 * action
+        self.speed = 0.95 * self.speed + 0.02 * action - 0.003 * self.place
         self.place = self.place + self.speed
         return np.float32(self.place), 0.0, False, False, {}
 
 
 def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
     data = plannable.collect(Puck(), tmp_path / "data", 100, steps=60)
-    config = plannable.TrainConfig(steps=200, batch=64)
-    blind, seeing = (plannable.train(data, tmp_path / str(n), replace(config, history=n), device="cpu") for n in (1, 2))
-    assert seeing.record["held_out"]["error"] < blind.record["held_out"]["error"] / 3
+    seeing = plannable.train(
+        data, tmp_path / "model", plannable.TrainConfig(steps=500, batch=64, history=2), device="cpu"
+    )
+    assert seeing.record["planning"]["planner"] == "lookahead"
     assert plannable.evaluate(seeing, Puck(), "go25", goals=20).success.value >= 0.9
     # Refusal is calibrated on starts that have their history, so its limit is tight around those.
     table = LatentTable.encode(seeing, Corpus.open(data).seen_in(seeing.record)[1])

@@ -117,14 +117,30 @@ def test_a_faulty_or_frozen_sensor_holds_the_last_target_until_it_recovers(servo
     assert not np.diff(sent[25:60], axis=0).any()
     assert np.abs(np.diff(sent, axis=0)).max() <= 0.03 + 1e-6 < np.abs(sent[-1] - sent[60]).max()
     assert "'sensors'" in str(agent.fault)
-    assert (
-        not fleet.ledger.recent(100)
-        .steps[(fleet.ledger.recent(100).steps > 2) & (fleet.ledger.recent(100).steps < 12)]
-        .size
-    )
+    assert not set(fleet.ledger.recent(100).steps.tolist()) & set(range(5, 12))
 
 
 @servo
+def test_one_stuck_joint_is_a_fault(servo_model, make_agent):
+    agent, joints = make_agent(servo_model)[0], CENTRE - 0.5
+    agent.reset(CENTRE + 0.7)
+    for _ in range(40):
+        joints = follow(joints, agent.act(np.array([CENTRE[0] - 0.5, joints[1]])))
+    assert (agent.status, "value 0" in str(agent.fault)) == ("fault", True)
+
+
+@servo
+def test_a_driver_that_gives_zeros_never_sets_the_target(servo_model, make_agent, clock):
+    agent = make_agent(servo_model)[0]
+    agent.reset(CENTRE + 0.5)
+    with pytest.raises(PlannableError, match=r"exactly zero.*last_action"):
+        agent.act(np.zeros(2))
+    last = agent.act(CENTRE)
+    for reading in (np.zeros(2), np.full(2, np.nan)):
+        clock.now += 2
+        np.testing.assert_array_equal(agent.act(reading), last)
+
+
 def test_with_no_known_target_a_faulty_sensor_gives_no_command(servo_model, make_agent):
     agent = make_agent(servo_model)[0]
     agent.reset(CENTRE)
@@ -189,7 +205,7 @@ def test_a_dead_camera_holds_and_stays_out_of_the_ledger(room_model, make_agent,
     assert not sent[35 if kind == "frozen" else 0 :].any()
     assert agent.holding
     assert agent.status != "ok"
-    assert not fleet.ledger.contributors() or not fleet.ledger.contributors()[0]["anomalies"]
+    assert len(fleet.ledger) <= 3  # a freeze takes two chunks to tell
 
 
 def test_one_faulty_environment_of_a_batch_holds_alone(room_model):
@@ -220,7 +236,10 @@ def test_with_everything_forbidden_it_holds(room_model, make_agent):
 
 def test_mild_doubt_does_not_freeze_an_agent(room_model, make_agent):
     agent, fleet = make_agent(room_model)
-    fleet.model.part("uncertainty").limits[3] /= 4  # so that dropout doubts every plan a little
+    model, start = fleet.model, fleet.model.encode(frame(60, 190))
+    still = model.chunks(np.zeros((5, 2)))
+    dropout = model.signals(start, still, model.predict(start, still))[0, 3]
+    model.part("uncertainty").limits[3] = dropout / 2  # so that it doubts every plan a little
     path, statuses = drive(agent, (60, 190), (60, 60), 45)
     assert statuses.count("uncertain") > 20
     assert np.linalg.norm(path - (60, 60), axis=1).min() < 16

@@ -45,6 +45,14 @@ def wheels_with_a_speedometer(arm, rng):
     return Episode({"a": lagging(wheels), "b": summed(lagging(wheels)[1:])}, wheels)
 
 
+def driving_and_turning(arm, rng):
+    commands = smooth(rng, 100, 2) + np.array([1, 0])
+    speeds = lagging(commands)
+    heading = summed(speeds[1:, 1]) + rng.uniform(0, 6)
+    place = summed(speeds[1:, :1] * np.c_[np.cos(heading), np.sin(heading)][1:])
+    return Episode({"pose": np.c_[place, heading % (2 * np.pi)], "a": speeds}, commands)
+
+
 def steps_and_a_gripper(arm, rng):
     steps, grips = rng.normal(size=(100, 2)), np.sign(np.sin(np.arange(100) / 9 + rng.uniform(0, 6)))
     return Episode({"place": summed(steps)}, np.c_[steps, grips])
@@ -65,8 +73,21 @@ def filmed(actions, places):
         (mobile_arm, "aar"),
         (wheels_with_a_speedometer, "rr"),
         (steps_and_a_gripper, "rra"),
+        (driving_and_turning, "rr"),
+        (lambda arm, rng: Episode({"x": summed(x := smooth(rng, 20, 2)) / 10}, x), "rr"),
     ],
-    ids=["servo", "offsets", "other units", "targets on film", "steps on film", "mobile arm", "speedometer", "gripper"],
+    ids=[
+        "servo",
+        "offsets",
+        "other units",
+        "targets on film",
+        "steps on film",
+        "mobile arm",
+        "speedometer",
+        "gripper",
+        "base",
+        "sum",
+    ],
 )
 def test_the_kind_of_each_dimension_is_inferred(arms, rng, tmp_path, make, kinds):
     schema = write_dataset([make(arm, rng) for arm in arms], tmp_path / "data").schema

@@ -14,12 +14,31 @@ from plannable.data.readers.source import Feature, Source
 from plannable.data.schema import ActionDimension, Field, Schema
 from plannable.runtime.errors import require
 
-ACTION_PARTS = re.compile(r"(?i:actions?|cmd|command|ctrl)([\W_\dA-Z].*|[xyz])?|(?i:act|control)_?\d+|[au]_?\d+|u")
-NOT_ACTIONS = {"logprob", "prob", "noise", "mode", "mask", "pad", "prev", "previous", "raw", "original", "mean", "std"}
-NOT_SENSED = {  # words of a name that mark bookkeeping, or what a robot could not know at that moment
-    *("goal", "next", "reward", "rewards", "return", "discount", "done", "success", "seed"),
-    *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "sec", "nanosec", "nsec", "nsecs"),
+ACTION_PARTS = re.compile(r"(?i:actions?|cmd|command|ctrl)([\W_\dA-Z].*|[xyz])?|(?i:act|control)_?\d+")
+ACTION_ENDING = re.compile(r"(?i).+[\W_](action|cmd|command)")
+ACTION_SYMBOLS = re.compile(r"[au]_?\d+|u")  # which are actions only where nothing is named more clearly
+NOT_ACTIONS = {
+    "logprob",
+    "prob",
+    "noise",
+    "mode",
+    "mask",
+    "pad",
+    "prev",
+    "previous",
+    "raw",
+    "original",
+    "mean",
+    "std",
+    "last",
 }
+NOT_SENSED = {  # words of a name that mark bookkeeping, or what a robot could not know at that moment
+    *("goal", "next", "reward", "rewards", "discount", "done", "success", "seed"),
+    *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "nanosec", "nsec", "nsecs"),
+}
+BOOKKEEPING = re.compile(
+    r"(?i)is_first|is_last|__index_level_0__|(.*[./])?secs?|((ep|episode)[\W_])?returns?([\W_]to[\W_]go)?"
+)
 
 Features = Mapping[str, Feature]
 
@@ -151,14 +170,15 @@ def _expand(patterns: str, features: Features) -> tuple[str, ...]:
 def _default_action(numeric: Features) -> tuple[str, ...]:
     """A column that is plainly called action takes only its own parts with it, such as `action.gripper`."""
     whole = [name for name in numeric if name.lower() in ("action", "actions")][:1]
-    parts = [name for name in numeric if ACTION_PARTS.fullmatch(name) and not words(name) & NOT_ACTIONS]
-    return (*whole, *(name for name in parts if not whole or re.fullmatch(r"(?i)actions?[\W_].+", name)))
+    likely = [name for name in numeric if not words(name) & NOT_ACTIONS]
+    if whole:
+        return (*whole, *filter(re.compile(r"(?i)actions?[\W_].+|grip\w*[\W_]action").fullmatch, likely))
+    named = tuple(name for name in likely if ACTION_PARTS.fullmatch(name) or ACTION_ENDING.fullmatch(name))
+    return named or tuple(filter(ACTION_SYMBOLS.fullmatch, likely))
 
 
 def _is_sensed(name: str) -> bool:
-    return not (
-        words(name) & NOT_SENSED or name in ("is_first", "is_last", "__index_level_0__") or ACTION_PARTS.fullmatch(name)
-    )
+    return not (words(name) & NOT_SENSED or any(x.fullmatch(name) for x in (BOOKKEEPING, ACTION_PARTS, ACTION_ENDING)))
 
 
 def _default_state(numeric: Features, spellings: Iterable[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from plannable.runtime.errors import PlannableError, require
 LOST = 0.75  # of a period. A clock that loses this much for good has a gap
 SPREADS = 5  # and so many robust deviations of its jitter, if that is more
 CATCH_UP = 3  # ticks on either side that may make up for a late one
+COARSEST = 0.016  # seconds: the tick of Windows' clock
 SUSTAINED = 10  # ticks for which another rate has to last to count as one
 
 Ticks = Float[np.ndarray, "rows"]
@@ -33,6 +34,7 @@ class Timeline:
     rows: int | None = None  # where a clock counts them
     ticks: int = 0  # that the period was measured on
     times: Ticks | None = None  # in order
+    stutter: float | None = None  # the longer intervals, if short gaps are so many that they are part of the rate
 
 
 def timeline(steps: Ticks | None, times: Ticks | None) -> Timeline:
@@ -55,9 +57,12 @@ def timeline(steps: Ticks | None, times: Ticks | None) -> Timeline:
     if times is not None:
         intervals = _intervals(times)
         breaks |= _gaps(intervals) | (intervals < 0)
+        breaks |= (intervals == 0) & (steps is None and (intervals == 0).mean() < 0.03)  # a row that was written twice
         usual = intervals[~breaks]
         period = float(usual.mean()) if len(usual) else None
-        line = replace(line, period=period, extremes=_extremes(intervals), ticks=len(usual))
+        skips = intervals[breaks & (intervals > 0) & (intervals < 3.5 * (period or 0))]
+        stutter = float(np.quantile(skips, 0.9)) if len(skips) > max(5, len(intervals) / 10) else None
+        line = replace(line, period=period, extremes=_extremes(intervals), ticks=len(usual), stutter=stutter)
     edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), None]
     return replace(line, runs=list(map(slice, edges[:-1], edges[1:])))
 
@@ -70,6 +75,8 @@ def at_one_rate(
 
     Rows can be left out only where no actions lie between them. Then `rate`, or else the slowest, is the common one.
     """
+    if may_resample:
+        lines = {i: replace(x, extremes=(x.period or 0, x.stutter)) if x.stutter else x for i, x in lines.items()}
     timed = [line for line in lines.values() if line.period]
     if not timed:
         return dict(lines), None
@@ -117,15 +124,31 @@ def _order(clock: Ticks, is_count: bool) -> Int[np.ndarray, "rows"] | None:
     spacings, is_shuffled = np.diff(clock[order]), (changes < 0).mean() > 1 / 3
     if is_count or is_shuffled:
         require(spacings.all() or not is_shuffled, f"its rows are out of order and some share a tick, {_AMBIGUOUS}")
-        return order if spacings.all() else rows
+        return order if spacings.all() else rows if rows[0] else None
+    falls = np.flatnonzero(changes < 0)
+    if (
+        np.diff([-1, *falls, len(changes)]).min() >= SUSTAINED
+        and (changes[falls] < -SUSTAINED * np.median(changes)).all()
+    ):
+        return rows if rows[0] else None  # long runs, each of which starts afresh
     close = 0.6 * np.median(changes[changes > 0]) if (changes > 0).any() else 0.0
     overlaps = (spacings <= close).sum() > ((changes >= 0) & (changes <= close)).sum()
-    return rows if overlaps else order
+    return order if not overlaps else rows if rows[0] else None
 
 
 def _intervals(times: Ticks) -> Ticks:
-    """A clock that is coarser than the rows gives many the same time, and they are spread evenly over its tick."""
+    """A clock that is coarser than the rows gives many the same time, and they are spread evenly over its tick.
+
+    One that is a little finer than the rows takes a double tick at even spacing, which is rounding and no gap.
+    """
     intervals = np.diff(times)
+    tick = np.quantile(intervals, 0.1, method="lower")
+    if 0 < tick < COARSEST and intervals.max() > 1.9 * tick:
+        kinds = [np.abs(intervals / tick - count) < 0.05 for count in (1, 2)]
+        spacings, is_rounded = [np.diff(np.flatnonzero(kind)) for kind in kinds], kinds[0] | kinds[1]
+        is_even = all(len(x) >= 4 and np.ptp(x) <= 2 for x in spacings)
+        if is_even and is_rounded.mean() > 0.9 and np.ptp(np.flatnonzero(min(kinds, key=np.sum))) > len(intervals) / 2:
+            return np.where(is_rounded, intervals[is_rounded].mean(), intervals)
     if intervals.all() or (intervals == 0).mean() < 0.2:
         return intervals
     ends = np.flatnonzero(intervals)

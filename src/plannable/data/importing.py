@@ -90,7 +90,7 @@ def import_dataset(
             **source.notes,
             "skipped": skipped,
             "shifted_by": columns.shift_actions,
-            "timing": {name: counts[name] for name in ("sorted", "gaps", "resampled", "single_frames")},
+            "timing": {name: int(counts[name]) for name in ("sorted", "gaps", "resampled", "single_frames")},
         }
         if declared.target_of not in (None, *selection.observations):  # so it may be the source's own name
             groups = {key: name for name, keys in selection.observations.items() for key in keys[:1]}
@@ -146,6 +146,8 @@ def _planned(
         except PlannableError as fault:
             faults[index] = fault
     common, measured = at_one_rate(lines, clocks.unit, not selection.action, rate if source.format == "Video" else None)
+    if measured and source.rate and not 0.2 < measured / source.rate < 5:  # so its clock is not in seconds
+        measured = None
     found = measured if differ(measured, source.rate) else source.rate or measured
     return selection if reads_frames else replace(selection, observations={}), common | faults, found
 

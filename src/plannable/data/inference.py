@@ -23,8 +23,9 @@ SAMPLED_STEPS, SAMPLED_EPISODES, WIDEST = 6000, 60, 256
 FILMED_STEPS = 60  # of each sampled episode, for what is measured on frames
 LAGS = (1, 3, 8)  # steps after which a sensor may have caught up with its target
 FOLLOWS = 0.7  # the largest error of a sensor against its target, over the target's deviation
-RATE_WORDS = {"vel", "velocity", "speed", "twist", "torque", "tau", "force", "effort", "thrust", "throttle", "delta"}
-RATE_WORDS |= {"qvel", "omega", "vx", "vy", "vz", "wx", "wy", "wz", "dq", "accel", "acceleration", "linear", "angular"}
+RATE_WORDS = {"vel", "velocity", "speed", "twist", "torque", "tau", "force", "effort", "thrust", "throttle", "rpm"}
+RATE_WORDS |= {"qvel", "omega", "vx", "vy", "vz", "wx", "wy", "wz", "dq", "qd", "qdot", "accel", "acceleration"}
+POSITION_WORDS = {"pos", "position", "angle", "axis", "joint", "actuator"}  # beside which "linear" names no velocity
 
 Sensor = tuple[str | None, int]  # a modality, or None for the logged state, and one of its dimensions
 
@@ -127,7 +128,8 @@ def _dimensions(
     given = named.actions if len(named.actions) == width else (ActionDimension(),) * width
     if space.choices:
         require(not declared.action_kind and not declared.max_change, "Discrete actions have no other kind or limit.")
-        return (replace(given[0], kind="discrete", activity=1.0, rest=_Evidence(sample, named, [None]).calmest()),)
+        rest, can_rest = _Evidence(sample, named, [None]).calmest()
+        return (replace(given[0], kind="discrete", activity=1.0, rest=rest, can_rest=can_rest),)
     low, high, change = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width)
     for rows, firsts in _groups([episode.actions for episode in acted if episode.actions is not None]):
         steps = np.abs(np.diff(rows, axis=0))
@@ -226,18 +228,21 @@ class _Evidence:
         matches, steps = self._matches(), len(self.commands)
         drives = np.abs(_correlations(self.commands, self._moves)) - 2 / np.sqrt(steps)
         is_smooth = self.changes.var(0) < 0.3 * self.commands.var(0)
-        is_other = ~np.isin(self._later[0].sum(0), self._later[0].sum(0)[list(matches.values())])  # nor a copy of one
+        trackers = self._trackers() | matches
+        is_other = ~np.isin(self._later[0].sum(0), self._later[0].sum(0)[list(trackers.values())])  # nor a copy of one
         resembles = _correlations(self.commands, self._later[1]).max(1, initial=0) > 0.8
         is_switch = np.array([len(np.unique(x)) == 2 for x in self.commands.T]) & is_smooth
         kinds: list[ActionKind] = []
         for index, name in enumerate(self._action_names):
-            sensor = self._sensor_names[matches[index]] if index in matches else ""
+            said = words(name) | (words(self._sensor_names[trackers[index]]) if index in trackers else set())
+            is_named = said & RATE_WORDS or "delta" in words(name)
+            is_named = is_named or (said & {"linear", "angular"} and not said & POSITION_WORDS)
             # Smooth demonstrations correlate with much by chance, so it takes more to call their targets velocities.
-            driving = drives[index, is_other].max(initial=0) > (0.9 if index in matches and is_smooth[index] else 0.4)
+            driving = drives[index, is_other].max(initial=0) > (0.9 if index in trackers and is_smooth[index] else 0.4)
             is_unlike = index not in matches and is_smooth[index] and 2 * len(matches) > len(low) and resembles[index]
-            if (words(name) | words(sensor)) & RATE_WORDS or (driving and not is_unlike):
+            if is_named or (driving and not is_unlike) or (index in trackers and self._is_speed(trackers[index])):
                 kinds.append("relative")
-            elif index in matches or is_unlike or (is_switch[index] and not is_switch.all()):
+            elif index in trackers or is_unlike or (is_switch[index] and not is_switch.all()):
                 kinds.append("absolute")
             elif low[index] == high[index]:
                 kinds.append("absolute" if low[index] else "relative")
@@ -253,6 +258,33 @@ class _Evidence:
                 kinds[index] = "absolute" if verdict == "unknown" and excludes_zero[index] else verdict
         return kinds
 
+    def _trackers(self) -> dict[int, int]:
+        """For each dimension, a sensor that follows it closely in whatever units, such as ticks for a share."""
+        if not self.sensors or len(self.commands) < 4 * len(self._sample):
+            return {}
+        changes = np.diff(self.commands, axis=0)
+        is_within = (changes == self.changes[1:]).all(1)  # of one episode
+        alike = np.max(
+            [
+                np.minimum(
+                    _correlations(self.commands, x), _correlations(changes[is_within], np.diff(x, axis=0)[is_within])
+                )
+                for x in self._later
+            ],
+            0,
+        )
+        return {index: int(row.argmax()) for index, row in enumerate(alike) if row.max() > 0.9}
+
+    def _is_speed(self, column: int) -> bool:
+        """Whether a sensor reads how fast another changes, or how fast two neighbouring coordinates do together."""
+        moves = np.abs(self._moves)
+        moves = np.where(moves > 3 * np.quantile(moves, 0.95, axis=0), np.nan, moves)  # where an angle wraps round
+        speeds = np.concatenate([moves, np.hypot(moves[:, 1:], moves[:, :-1])], 1)
+        reading = np.abs(self._later[0][:, column, None])
+        speeds = np.where(np.isnan(speeds), reading * np.nanmean(speeds, 0) / (reading.mean() + 1e-12), speeds)
+        is_proportional = reading.T @ speeds > 0.97 * np.linalg.norm(reading) * np.linalg.norm(speeds, axis=0)
+        return bool((is_proportional & (_correlations(reading, speeds) > 0.9 + 8 / len(reading))).any())
+
     def _matches(self) -> dict[int, int]:
         if not self.sensors:
             return {}
@@ -267,6 +299,12 @@ class _Evidence:
         is_state = np.array([name is None for name, _ in self.sensors])
         fits = (shares < np.where(is_namesake, 1, FOLLOWS)) & (_correlations(commands, readings[1]) > 0.3)
         fits |= (shares < 0.2) & (commands.std(0) > 1e-9)[:, None]
+        # A sensor that sums a command resembles it too, but moves with the command rather than with its lead.
+        moves, before = self._moves - self._moves.mean(0), readings[0] - self._moves
+        leads = commands.var(0)[:, None] + before.var(0) - 2 * commands.T @ (before - before.mean(0)) / len(before)
+        with_lead = (commands.T @ moves - (before * moves).sum(0)) / len(moves)
+        with_lead /= np.sqrt(np.maximum(leads, 0)) * moves.std(0) + 1e-18
+        fits &= _correlations(commands, moves) < np.maximum(with_lead, 0.7)
         ranks = np.where(fits, shares - is_namesake + 2 * is_state, np.inf)
         matches: dict[int, int] = {}
         for index, column in zip(*np.unravel_index(np.argsort(ranks, None)[: fits.sum()], ranks.shape), strict=True):
@@ -287,10 +325,12 @@ class _Evidence:
                 matches[index] = column
         return matches
 
-    def calmest(self) -> float:
+    def calmest(self) -> tuple[float, bool]:
+        """The choice under which the least moved, and whether that is clearly less than under the others."""
         motion, rows = self._motion()
         choices = self.commands[rows, 0]
-        return float(min(np.unique(choices), key=lambda choice: motion[choices == choice].mean()))
+        means = {float(choice): float(motion[choices == choice].mean()) for choice in np.unique(choices)}
+        return min(means, key=means.__getitem__), min(means.values()) <= 0.7 * max(means.values())
 
     def _motion(self) -> tuple[Float[np.ndarray, "some"], np.ndarray | slice]:
         """How much the first camera's picture changed, or with no camera the sensors, and on which steps."""

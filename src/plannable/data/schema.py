@@ -3,6 +3,7 @@
 Datasets and models both store a schema. Joins, `fit`, agents and the server check against it.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -39,6 +40,7 @@ class ActionDimension:
     max_lead: float | None = None  # the furthest that a logged target lay from its sensor
     activity: float = 0.0  # the typical size of a relative value, or of an absolute one's change
     rest: float = 0.0  # of discrete actions, the choice under which the least moved
+    can_rest: bool = True  # false if that choice moves the robot about as much as any
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,8 @@ def name_order(names: Names, wanted: Names, clash: str) -> list[int] | None:
     if not names or not wanted or len(names) != len(wanted):
         return None
     ours, theirs = ([name.casefold() for name in side] for side in (names, wanted))
+    if not set(ours) & set(theirs) and sorted(_stems(ours)) == sorted(_stems(theirs)):  # as in cmd_x and action_x
+        ours, theirs = _stems(ours), _stems(theirs)
     if ours == theirs or not set(ours) & set(theirs):
         return None
     require(
@@ -184,6 +188,12 @@ def name_order(names: Names, wanted: Names, clash: str) -> list[int] | None:
         f"{clash} differently: {list(names)} and {list(wanted)}. Rename them in the source, or choose the same ones.",
     )
     return [ours.index(name) for name in theirs]
+
+
+def _stems(names: list[str]) -> list[str]:
+    """Without the words that all of them share."""
+    parts = [re.findall(r"[^\W\d_]+|\d+", name) for name in names]
+    return [" ".join(word for word in own if not all(word in other for other in parts)) for own in parts]
 
 
 def _known(choose: Callable[[Iterable[Any]], Any], *values: Any) -> Any:
@@ -201,4 +211,5 @@ def _joined_dimension(ours: ActionDimension, theirs: ActionDimension) -> ActionD
         _known(max, ours.max_lead, theirs.max_lead),
         first.activity,
         first.rest,
+        first.can_rest,
     )

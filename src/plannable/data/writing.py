@@ -291,7 +291,8 @@ def _as_stored(name: str, given: np.ndarray, first_row: int, is_double: bool) ->
     if not is_double and values.itemsize >= 4 and values.dtype != np.float32:
         rounding = np.abs(values - single).max(0)
         steps = np.abs(np.diff(values.astype(np.float64, copy=False), axis=0)).sum(0) / max(len(values) - 1, 1)
-        is_double = bool(((rounding > ROUNDING * steps) & (steps > 1e-12 * np.abs(single[0]))).any())
+        moves = steps > 1e-12 * np.abs(single[0])  # a value that rests may move later, and then by a thousandth or more
+        is_double = bool((rounding > np.where(moves, ROUNDING * steps, 1e-3)).any())
     return np.ascontiguousarray(values, np.float64) if is_double else single
 
 

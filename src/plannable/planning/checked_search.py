@@ -104,7 +104,7 @@ class CheckedSearch:
             cost, rows = CVaR(self._cost, self._risk), problem.rows // FUTURES
             problem = replace(problem, dynamics=partial(self._futures, normal), cost=cost, rows=rows)
         if careful or self._constraint or self._strategy.avoids_leaps:
-            problem = replace(problem, penalty=partial(self._penalty, careful))
+            problem = replace(problem, start=(*problem.start, target), penalty=partial(self._penalty, careful))
         if careful and isinstance(planner, SamplingPlanner):
             samples = min(planner.samples, CAREFUL_SAMPLES)
             iterations = min(planner.iterations, CAREFUL_ITERATIONS)
@@ -129,7 +129,7 @@ class CheckedSearch:
         is_mild = self._engine.doubt(state, bold, paths[:, 0], observed=False)[:, -1] < MILD
         keeps_bold = is_mild & (gains[:, 0] > 0) & (gains[:, 1] < PROGRESS * gains[:, 0])
         if self._constraint:
-            keeps_bold &= self._breaches(state, both[:, :1], paths[:, :1])[:, 0] == 0
+            keeps_bold &= self._breaches(state, goal, both[:, :1], paths[:, :1])[:, 0] == 0
         return torch.where(keeps_bold[:, None, None], bold, careful)
 
     def _judged(self, state: State, goal: Tensor, plans: Plans, observed: Tensor) -> tuple[Tensor, ...]:
@@ -143,7 +143,7 @@ class CheckedSearch:
             refused = beyond[..., 1:].flatten(1).any(1) | lost
             verdicts, mendable = refused.long(), refused & ~lost
         if self._constraint:
-            verdicts[self._breaches(state, plans[:, None], path[:, None])[:, 0] > 0] = 2
+            verdicts[self._breaches(state, goal, plans[:, None], path[:, None])[:, 0] > 0] = 2
         is_void = path.isnan().flatten(1).any(1)
         if self._is_users:
             is_void |= self._cost(path[:, None], goal)[:, 0].isnan()
@@ -151,15 +151,17 @@ class CheckedSearch:
 
     def _futures(self, normal: Tensor, start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
         """Every candidate meets the same noise, so that luck does not rank them."""
-        return self._engine.futures(State(*start[:2]), within_reach(candidates, *start[2:]), normal)
+        return self._engine.futures(
+            State(*start[:2]), within_reach(candidates, *start[2 : len(start) // 2 * 2]), normal
+        )
 
     @torch.no_grad()
     def _penalty(self, careful: bool, start: tuple[Tensor, ...], candidates: Candidates, latents: Latents) -> Costs:
         """Among plans that are all refused or all in breach, the later and the milder the better."""
         penalty = torch.zeros_like(candidates[:, :, 0, 0])
-        state, candidates = State(*start[:2]), within_reach(candidates, *start[2:])
+        state, candidates = State(*start[:2]), within_reach(candidates, *start[2 : len(start) // 2 * 2])
         if self._constraint:
-            breaches = self._breaches(state, candidates, latents)
+            breaches = self._breaches(state, start[-1], candidates, latents)
             penalty += VIOLATION_PENALTY * (breaches + (breaches > 0))
         expected = latents.mean(2) if self._risk else latents
         if self._strategy.avoids_leaps:
@@ -171,17 +173,19 @@ class CheckedSearch:
             penalty += REFUSAL_PENALTY * torch.where(doubt > 1, 1 + doubt.log(), 0).mean(-1)
         return penalty
 
-    def _breaches(self, state: State, candidates: Candidates, latents: Latents) -> Costs:
+    def _breaches(self, state: State, goal: Tensor, candidates: Candidates, latents: Latents) -> Costs:
         """The share of the points along each plan that break the constraint.
 
         The first chunk is the one that will run, so it is also followed step by step, by predicting each beginning of
-        it with a hold after that. An agent that has strayed just inside may use its first step to leave.
+        it with a hold after that. An agent that has strayed just inside may use its first step to back out.
         """
         assert self._constraint is not None
         block, here = self._engine.action_block, state.unsqueeze(latents.ndim - 3).latents[..., -1:, :]
         points = on_the_way(join_time(here, latents[..., :-1, :]), latents).flatten(-3, -2)
         broken = holds(self._constraint, points.flatten(1, -2)[:, :, None]).view(points.shape[:-1])
-        broken[..., : -(-POINTS // block) - 1] &= ~holds(self._constraint, here)
+        towards = goal.view(len(goal), *[1] * (here.ndim - 2), -1) - here
+        backs_out = holds(self._constraint, here) & (((latents[..., :1, :] - here) * towards).sum(-1) < 0)
+        broken[..., : -(-POINTS // block) - 1] &= ~backs_out
         shares = broken.flatten(2).float().mean(-1)
         if block == 1:
             return shares

@@ -83,7 +83,10 @@ class LocalPolicy:
         self.model, self.profile, self.strategy = model, profile_of(model), make_strategy(planner, model)
         self._cautious, self._warm_start, self._seed, self._version = cautious, warm_start, seed, version
         self._can_doubt = cautious and "uncertainty" in model.fitted
-        self._far_outside = max(FAR_OUTSIDE, FAR_SHARE / model.ceiling) if self._can_doubt else math.inf
+        config = model.config  # before format version 3, a mere change of the frames' size looks far outside the data
+        is_brittle = config.encoder == "conv" and not config.edges and "image" in map(config.kind, config.modalities)
+        can_tell = self._can_doubt and not is_brittle
+        self._far_outside = max(FAR_OUTSIDE, FAR_SHARE / model.ceiling) if can_tell else math.inf
         is_own = model.config.encoder != "custom"
         tunable = fast and is_own and isinstance(self.strategy.search, SamplingPlanner | MCTS | None)
         self.engine = engine = tuned(model) if tunable else model
@@ -159,7 +162,9 @@ class LocalPolicy:
         limits = self.limits.tightened(None if max_change is None else np.reshape(max_change, (-1, width)))
         plans, statuses, own = self.search(start, target, guess, committed is None, self.normalised(limits, last))
         statuses[(statuses == "ok") & ((strays > 1) | (self._cautious and not self.profile.is_reliable))] = "uncertain"
-        is_lost = np.maximum(strays, own) > self._far_outside
+        is_guessed = (np.isnan(told) & [x.sensor is not None for x in limits.dimensions]).any(1)
+        statuses[(statuses == "ok") & is_guessed] = "uncertain"
+        is_lost = (np.maximum(strays, own) > self._far_outside) & limits.can_rest
         hold = is_lost | (statuses == "constraint")
         actions = self.to_commands(plans, limits, last)
         if hold.any():  # an estimate from an unfamiliar observation is no place to hold at

@@ -68,6 +68,7 @@ class RobotAgent(ServedAgent):
         super().reset(goal)
         require(not self._batch, "A robot has one goal, with no batch axes.")
         self._last, self._is_unchecked = last, target is None
+        self._reset_at = time.monotonic()
 
     def act(self, observation: Observation, last_action: Any = None) -> np.ndarray:
         """Give it the function that reads the sensors, and it reads them on the tick, when the last action has run."""
@@ -76,6 +77,8 @@ class RobotAgent(ServedAgent):
         if self._steps and self._has_paused():  # the world has moved on, so skip to a chunk with no plan
             self._steps, self._frames, self._done = (self._steps // block + 2) * block, [], []
             self._forget_motion()
+        elif now > max(self._due, self._reset_at) + block * self._period and not self._is_unchecked:
+            self._is_unchecked = True  # the target that `reset` was told may have gone stale
         elif self._has_paused() and self._is_unchecked:
             self._forget_motion()
         if now > self._due + self._period:
@@ -122,9 +125,11 @@ class RobotAgent(ServedAgent):
             return {}, {str(error): np.ones(1, bool)}
         if self._is_unchecked:
             trusted = faults_of(seen, self._schema)[1]
+            trusted = {name: x for name, x in trusted.items() if not np.array_equal(x, self._frozen.get(name, ()))}
             sensed, is_told = self._limits.at_rest(trusted, 1), [x.sensor is not None for x in self._limits.dimensions]
             self._is_unchecked = bool(np.isnan(sensed[0, is_told]).any())
-            if self._is_unchecked or self._limits.lies_far(self._last, trusted).any():  # so the old target is no hold
+            # A target far from a sound reading is no hold. With no such reading, the one in force is the best known.
+            if not self._is_unchecked and self._limits.lies_far(self._last, trusted).any():
                 self._last = np.where(is_told, sensed, self._last)
         return seen, faults
 

@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float
 
 from plannable.data.episode import ActionSpace
 from plannable.data.images import picture_statistics
-from plannable.data.inference import is_moving
 from plannable.data.observations import Seen
 from plannable.data.schema import ActionDimension, Field, Schema
 from plannable.runtime.errors import require
@@ -31,13 +30,15 @@ class CommandLimits:
     dimensions: Sequence[ActionDimension]
     max_change: Float[np.ndarray, "*#batch action"]
     rest: Float[np.ndarray, "action"]
+    can_rest: bool  # false if every choice moves the robot
 
     @classmethod
     def of(cls, space: ActionSpace, schema: Schema) -> "CommandLimits":
         dimensions = schema.actions or (ActionDimension(),) * len(space.low)
         logged = [x.max_change if x.kind == "absolute" else x.max_change or None for x in dimensions]
         max_change = np.array([np.inf if change is None else change for change in logged])
-        return cls(space, dimensions, max_change, np.array([x.rest for x in dimensions], np.float32))
+        rest = np.array([x.rest for x in dimensions], np.float32)
+        return cls(space, dimensions, max_change, rest, all(x.can_rest for x in dimensions))
 
     def tightened(self, max_change: Any = None, rest: Any = None) -> "CommandLimits":
         """With the user's own limit, where that is smaller, and the user's own action of rest."""
@@ -57,7 +58,7 @@ class CommandLimits:
                 values.round() if space.choices else values, np.minimum(space.low, 0), np.maximum(space.high, 0)
             )
             require(np.allclose(values, allowed), f"rest must be an action of {space}.")
-            limits = replace(limits, rest=values.astype(np.float32))
+            limits = replace(limits, rest=values.astype(np.float32), can_rest=True)
         return limits
 
     @property
@@ -91,10 +92,10 @@ class CommandLimits:
                 commands[:, index] = seen[each.sensor[0]][:, each.sensor[1]]
         return commands
 
-    def lies_far(self, commands: Commands, seen: Seen) -> Bool[np.ndarray, "n"]:
-        """Whether a target is further from its sensor than any logged one was."""
+    def lies_far(self, commands: Commands, seen: Seen) -> Bool[np.ndarray, "n action"]:
+        """Which targets are further from their sensors than any logged one was."""
         leads = np.array([np.inf if x.max_lead is None else x.max_lead for x in self.dimensions])
-        return np.asarray((np.abs(commands - self.at_rest(seen, len(commands))) > 1.25 * leads + 1e-6).any(-1))
+        return np.abs(commands - self.at_rest(seen, len(commands))) > 1.25 * leads + 1e-6
 
     def hold(self, last: Commands) -> Commands:
         """Targets stay and everything else stops at once. Values of unknown kind might be targets, so they ramp."""
@@ -141,7 +142,9 @@ def faults_of(seen: Seen, schema: Schema) -> tuple[Faults, Seen]:
                 margin = MARGIN * np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high))) + 1e-6
                 is_outside = ((values < low - margin) | (values > high + margin)).any(1)
                 faults[f"'{name}' lies far outside its logged range, so check its units"] = is_outside & ~is_bad
-                is_bad = is_bad | is_outside
+                is_blank = ((values == 0) & (np.maximum(low, -high) > margin / 10)).any(1)
+                faults[f"'{name}' reads exactly zero, as a driver with no data does"] = is_blank
+                is_bad = is_bad | is_outside | is_blank
             trusted[name] = np.where(is_bad[:, None], np.nan, values)
     return {fault: rows for fault, rows in faults.items() if rows.any()}, trusted
 
@@ -150,36 +153,30 @@ class FreezeWatch:
     """Counts, for each sensor, the commands to move since its reading last changed at all."""
 
     def __init__(self, schema: Schema) -> None:
+        self._followers = [(index, x.sensor) for index, x in enumerate(schema.actions) if x.sensor]
         repeats = {name: x.longest_repeat for name, x in schema.fields.items() if x.longest_repeat is not None}
         self._limits = {name: min(max(2 * x, SHORTEST_FREEZE), LONGEST_FREEZE) for name, x in repeats.items()}
         self._readings: Seen = {}
         self._counts: dict[str, np.ndarray] = {}
 
-    def see(self, seen: Seen, was_moving: Bool[np.ndarray, "n"]) -> tuple[Faults, np.ndarray]:
-        """The sensors that are frozen, and each row's highest count."""
-        faults, highest = {}, np.zeros(len(was_moving), int)
-        for name in self._limits.keys() & seen.keys():
-            values, before = seen[name], self._readings.get(name)
-            is_same = np.zeros(len(values), bool)
+    def see(self, seen: Seen, was_moving: Bool[np.ndarray, "n"], is_far: Bool[np.ndarray, "n action"]) -> Faults:
+        """A single value counts as a sensor of its own while its target `is_far` from it."""
+        watched = {f"'{name}'": (seen[name], was_moving, x) for name, x in self._limits.items() if name in seen}
+        for index, (name, place) in self._followers:
+            if name in seen:
+                watched[f"value {place} of '{name}'"] = seen[name][:, place], is_far[:, index], SHORTEST_FREEZE
+        faults = {}
+        for name, (values, should_change, limit) in watched.items():
+            before, is_same = self._readings.get(name), np.zeros(len(values), bool)
             if before is not None and before.shape == values.shape:
                 is_same = (values == before).reshape(len(values), -1).all(1)
-            self._readings[name] = (
-                values.copy()
-            )  # since a camera's driver may write its next frame into the same buffer
-            self._counts[name] = counts = is_same * (self._counts.get(name, 0) + was_moving)
-            highest = np.maximum(highest, counts)
-            if (is_frozen := counts >= self._limits[name]).any():
-                faults[f"'{name}' is frozen: it has not changed under {self._limits[name]} commands to move"] = (
-                    is_frozen
-                )
-        return faults, highest
+            self._readings[name] = values.copy()  # since a driver may write its next frame into the same buffer
+            self._counts[name] = counts = is_same * (self._counts.get(name, 0) + should_change)
+            if (is_frozen := counts >= limit).any():
+                faults[f"{name} is frozen: it has not changed under {limit} commands to move"] = is_frozen
+        return faults
 
     def narrow(self, keep: Bool[np.ndarray, "n"]) -> None:
         self._readings, self._counts = (
             {name: x[keep] for name, x in d.items()} for d in (self._readings, self._counts)
         )
-
-
-def was_moving(limits: CommandLimits, last: Commands, before: Commands, seen: Seen) -> Bool[np.ndarray, "n"]:
-    """Whether the last command should have changed what the sensors read."""
-    return is_moving(last, before, limits.dimensions) | limits.lies_far(last, seen)

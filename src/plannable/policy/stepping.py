@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from plannable.data.inference import is_moving
 from plannable.data.observations import Observation, Seen
 from plannable.data.transitions import Sink, Trail
 from plannable.policy.history import History
 from plannable.policy.interface import Decision, Policy, Service
-from plannable.policy.safety import CommandLimits, Faults, FreezeWatch, faults_of, was_moving
+from plannable.policy.safety import CommandLimits, Faults, FreezeWatch, faults_of
 from plannable.runtime.errors import PlannableError, require
 
 Chunk = Float[np.ndarray, "n block action"]
@@ -53,6 +54,7 @@ class SteppedAgent:
         self._limits = CommandLimits.of(self._profile.space, self._schema).tightened(max_change, rest)
         self._own_limit = None if max_change is None else np.minimum(self._limits.max_change, 1e30).clip(1e-30)
         self._batch: tuple[int, ...] | None = None
+        self._frozen: Seen = {}  # the readings at the latest freeze
         self.status, self.holding, self.fault, self.decisions = "idle", False, None, 0
 
     def reset(self, goal: Observation) -> None:
@@ -72,11 +74,11 @@ class SteppedAgent:
         """
         require(self._batch is not None, "The agent has no goal. Call agent.reset(goal_observation) first.")
         seen, faults = self._read(observation, last_action)
-        is_faulty, is_stale = self._watch(seen, faults)
+        is_faulty = self._watch(seen, faults)
         step, within = divmod(self._steps, self._profile.action_block)
         frames = [*self._frames, self._kept(seen)] if self._keeps or not within else []
         if not within:
-            is_sound = self._is_sound & ~is_faulty & ~is_stale
+            is_sound = self._is_sound & ~is_faulty
             done = np.stack(self._done, 1) if len(self._done) == self._profile.action_block else None
             self._next_chunk(step, frames, done, is_sound, is_faulty)
             frames, self._done, self._is_sound = frames[-1:], [], np.ones_like(is_faulty)
@@ -124,19 +126,19 @@ class SteppedAgent:
             self._last = self._limits.checked(last_action, "last_action", len(self._last))
             self._done[-1:] = [self._last.astype(np.float32)] if self._done else []
 
-    def _watch(self, seen: Seen, faults: Faults) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
-        """Which rows have a fault, and which have had a reading stand still for a whole chunk of commands to move.
-
-        A command that is not known yet is taken from the sensors that work.
-        """
+    def _watch(self, seen: Seen, faults: Faults) -> Bool[np.ndarray, "n"]:
+        """Which rows have a fault. A command that is not known yet is taken from the sensors that work."""
         found, trusted = faults_of(seen, self._schema)
-        frozen, repeats = self._freezes.see(seen, was_moving(self._limits, self._last, self._before, trusted))
+        is_far = self._limits.lies_far(self._last, trusted)
+        was_moving = is_moving(self._last, self._before, self._limits.dimensions) | is_far.any(1)
+        frozen = self._freezes.see(seen, was_moving, is_far)
+        self._frozen = {name: x.copy() for name, x in trusted.items()} if frozen else self._frozen
         if np.isnan(self._last).any():
             self._last = np.where(np.isnan(self._last), self._limits.at_rest(trusted, len(self._last)), self._last)
         faults = faults | self._goal_faults | found | frozen
         if faults and seen:
             self.fault = PlannableError(f"The agent holds, since {next(iter(faults))}.")
-        return np.any([*faults.values(), np.zeros(len(repeats), bool)], 0), repeats >= self._profile.action_block
+        return np.any([*faults.values(), np.zeros(len(is_far), bool)], 0)
 
     def _kept(self, seen: Seen) -> Seen:
         """A finite copy, since a camera's driver may write its next frame into the same buffer."""
@@ -164,6 +166,12 @@ class SteppedAgent:
     def _command(self, planned: Float[np.ndarray, "n action"], is_faulty: np.ndarray) -> Float[np.ndarray, "n action"]:
         command = self._limits.limited(planned, self._last)
         if self._holds.any():
+            require(
+                self._limits.can_rest,
+                f"{self.fault if is_faulty.any() else 'Every plan breaks the constraint.'} But in the data every "
+                "choice "
+                "moved the robot, so it cannot hold. Say which choice is safe, with rest=.",
+            )
             held = self._limits.hold(self._last)
             held = np.where(np.isnan(held) & ~is_faulty[:, None], planned, held)  # the policy's own estimate
             command = np.where(self._holds[:, None], held, command).astype(np.float32)

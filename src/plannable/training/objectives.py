@@ -80,7 +80,8 @@ class JointObjective(Objective):
         chunks = logged.masked_fill(~has[:, :1, None], torch.nan)
         inputs = [x.flatten(0, 1) for x in prepared]
         if self.recipe.shift:
-            # A predictor with a history would take a shift between frames for a velocity. One with none learns to ignore it.
+            # A predictor with a history would take a shift between frames for a velocity. One with none learns to
+            # ignore it.
             alike = prepared[0].shape[1] if predictor.config.history > 1 else 1
             inputs = [random_shift(x, self.recipe.shift, alike) if x.dtype == torch.uint8 else x for x in inputs]
         features, frames = encoder.features(*inputs), prepared[0].shape[1]

@@ -21,7 +21,7 @@ FRAMES_PER_BLOCK = 32  # that a decoder hands over at once
 LFS_POINTER = b"version https://git-lfs"
 
 CAMERA_WORDS = {"img", "image", "images", "pixels", "cam", "camera", "rgb", "frame", "frames", "video", "view"}
-TOUCH_WORDS = {"touch", "tactile", "taxel", "taxels", "force", "pressure", "flow", "points", "cloud", "xyz"}
+TOUCH_WORDS = {"touch", "tactile", "taxel", "taxels", "skin", "force", "pressure", "flow", "points", "cloud", "xyz"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Feature:
         is_plane = len(shape) > 1 and sorted(shape)[-2] >= 16
         if "depth" in said and len(shape) > 1:
             return cls("depth", shape)
-        if dtype == np.uint8 and (len(shape) > 2 or is_plane):
+        if dtype == np.uint8 and (is_plane or (len(shape) > 2 and not said & TOUCH_WORDS)):
             return cls("camera", shape)
         if len(shape) < 2 or said & TOUCH_WORDS:
             return cls("numbers", shape)

@@ -20,6 +20,7 @@ from plannable.runtime.errors import PlannableError, require, required
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 EPISODE = re.compile(r"(?i)(episode|ep|trajectory|traj|trial|run|rollout)([\W_]*(id|idx|index|no|nr|num|number|#))?\W*")
+ENDS = ("done", "dones", "terminal", "terminals", "terminated", "truncated", "timeouts", "is_last")
 
 Faults = dict[str, PlannableError]  # by column
 
@@ -111,7 +112,10 @@ def _episodes(file: Path, table: Any, faults: Faults, columns: str | None) -> li
     matching = [name for name in names if (name.lower() in wanted if columns else EPISODE.fullmatch(name))]
     require(matching or columns in (None, "none"), f"{file} has no column '{columns}' among {names}.")
     require(len(table), f"{file} has no rows.")
-    if not matching and not columns and (label := _likely_label(table)):
+    if len(matching) > 1 and not columns:
+        matching = [name for name in matching if not _is_switch(table, name, matching)]
+    ends = [name for name in names if name.lower() in ENDS and not (matching or columns or name in faults)]
+    if not (matching or columns or ends) and (label := _likely_label(table)):
         raise PlannableError(
             f"{file} has no episode column, but its values jump wherever '{label}' changes. If that column names "
             f"episodes, pass --episode-column {label}, and otherwise --episode-column none."
@@ -121,8 +125,12 @@ def _episodes(file: Path, table: Any, faults: Faults, columns: str | None) -> li
         if name in faults:
             raise faults[name]
         owners = _numbered(file, name, table[name]) + owners * len(table)
+    for name in ends:
+        if _is_number(table[name].type) or table[name].type == "bool":
+            has_ended = table[name].to_numpy() > 0
+            owners[1:] += np.cumsum(has_ended[:-1] & ~has_ended[1:])
     order = np.argsort(owners, kind="stable")
-    has_clock = any(clocks.STEP.fullmatch(name) or clocks.words(name) & clocks.TIME_WORDS for name in names)
+    has_clock = any(map(clocks.is_hinted, names))
     apart = PlannableError(
         "its rows lie apart, with no step or time to order them, so two episodes may share its label. Sort it, or "
         "name all the labelling columns: --episode-column A,B."
@@ -133,6 +141,17 @@ def _episodes(file: Path, table: Any, faults: Faults, columns: str | None) -> li
         fault = None if is_block or has_clock else apart
         parts.append(_Part(file, table, range(rows[0], rows[-1] + 1) if is_block else rows, fault, faults))
     return parts
+
+
+def _is_switch(table: Any, name: str, labels: list[str]) -> bool:
+    """Whether a column `run` goes on and off within the episodes of the other labels, which lie in blocks."""
+
+    def is_in_blocks(names: list[str]) -> bool:
+        edges = np.any([(x := table[name].to_numpy())[1:] != x[:-1] for name in names], 0)
+        return bool(edges.sum() + 1 == len(table.group_by(names).aggregate([])))
+
+    is_binary = name.lower() == "run" and len(table[name].unique()) == 2
+    return is_binary and is_in_blocks([other for other in labels if other != name]) and not is_in_blocks(labels)
 
 
 def _likely_label(table: Any) -> str | None:

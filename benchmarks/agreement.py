@@ -6,7 +6,7 @@ import torch
 from benchmarks import peer
 from benchmarks.timing import DEVICE, header, row
 from plannable import State
-from plannable.model.tuned import compile_between_products, tuned
+from plannable.inference.folding import compile_between_products, optimised
 
 relative_error = peer.REFERENCE["relative_error"]
 
@@ -16,7 +16,7 @@ def main():
     torch.backends.cudnn.allow_tf32 = False  # so that the peer's float32 is float32
     theirs, ours = peer.both_models()
     images = np.stack([episode.observations["pixels"][:11:5] for episode in peer.dataset()][:4])
-    fast = tuned(ours)
+    fast = optimised(ours)
     compile_between_products(fast)
     header("Path", "Known frames", "Latents", "5-chunk rollouts")
     for name, model in (("float32", ours), ("fast", fast)):

@@ -16,12 +16,13 @@ from plannable.audit.rowspace import split_by_probe
 from plannable.audit.twists import random_twist
 from plannable.audit.worlds import Simulated
 from plannable.data.importing import logged_motion
-from plannable.demo.pusht import goal_episodes
+from plannable.demo.studies import goal_episodes
 from plannable.evaluation.statistics import rate
 from plannable.evaluation.suites import make_suite
-from plannable.planning.costs import Terminal
+from plannable.heads.memory import Memory
 from plannable.planning.guard import Charted, checked_chart
-from plannable.training.regularisers import random_directions, sigreg
+from plannable.tasks.observation import Terminal
+from plannable.training.objectives import random_directions, sigreg
 
 
 def as_function(model, encode=lambda z: z, decode=lambda z: z, act=lambda a: a):
@@ -48,7 +49,7 @@ def planted_faults(model, data, folder, seed):
     axis = torch.nn.functional.normalize(torch.tensor(rng.normal(size=model.config.latent), dtype=torch.float32), dim=0)
     stretch = torch.eye(len(axis)) + 300 * torch.outer(axis, axis)
     stretched = plannable.wrap(*as_function(model, lambda z: z @ stretch, lambda z: z @ stretch.inverse()), data)
-    twist = random_twist(model.part("memory").latents.float(), rng).within(1e-3 * model.config.latent)
+    twist = random_twist(model.heads[Memory].latents.float(), rng).within(1e-3 * model.config.latent)
     return {
         "collapsed encoder": (collapsed, data, {}),
         "ignored actions": (deaf, data, {}),

@@ -7,7 +7,7 @@ import numpy as np
 
 import plannable
 from benchmarks.timing import SCRATCH, header, row, seconds, show
-from plannable.demo.tworoom import EPISODES, STEPS
+from plannable.demo.studies import TWOROOM_EPISODES, TWOROOM_STEPS
 from plannable.evaluation.suites import make_suite
 
 
@@ -34,8 +34,10 @@ def decision_times(agent, goals=40):
 @functools.cache
 def small_model():
     """The demo's model, and the seconds that collecting and training took."""
-    collecting = seconds(lambda: plannable.collect("tworoom", SCRATCH / "room", EPISODES))
-    training = seconds(lambda: plannable.train(SCRATCH / "room", SCRATCH / "small", plannable.TrainConfig(steps=STEPS)))
+    collecting = seconds(lambda: plannable.collect("tworoom", SCRATCH / "room", TWOROOM_EPISODES))
+    training = seconds(
+        lambda: plannable.train(SCRATCH / "room", SCRATCH / "small", plannable.TrainConfig(steps=TWOROOM_STEPS))
+    )
     return plannable.load(SCRATCH / "small"), collecting, training
 
 
@@ -43,5 +45,5 @@ def main():
     model, collecting, training = small_model()
     times, reached = decision_times(plannable.Agent(model))
     header("Collection", "Training and fitting", "Decisions", "Median", "p95", "Slowest", "Goals reached")
-    rate = f"{101 * EPISODES / collecting:,.0f} frames/s"
+    rate = f"{101 * TWOROOM_EPISODES / collecting:,.0f} frames/s"
     row(rate, show(training), len(times), *map(show, np.quantile(times, [0.5, 0.95, 1])), reached)

@@ -13,7 +13,7 @@ import torch
 
 import plannable
 from benchmarks.timing import DEVICE, SCRATCH
-from plannable.model.vit import IMAGENET_MEAN, IMAGENET_STD
+from plannable.model.encoders.vit import IMAGENET_MEAN, IMAGENET_STD
 
 # By its path, since other packages install a `tests` of their own.
 REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "tests/reference.py"))

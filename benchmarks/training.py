@@ -6,11 +6,10 @@ import plannable
 from benchmarks import peer
 from benchmarks.timing import DEVICE, header, median_seconds, row, seconds, show
 from plannable.data.corpus import Corpus
+from plannable.model.trainer import Trainer
 from plannable.runtime.devices import fast_dtype
-from plannable.training.building import build_model
-from plannable.training.compiling import compiled_for_training
-from plannable.training.loop import Trainer
 from plannable.training.objectives import LeWMObjective
+from plannable.training.train import build_model, compiled_for_training
 
 BATCH = 128 if DEVICE.type == "cuda" else 8
 
@@ -37,8 +36,8 @@ def peer_step(images):
 
 def our_trainer():
     config = plannable.TrainConfig("lewm")
-    model = build_model(Corpus.open(peer.dataset()), config, config.recipe()).to(DEVICE)
-    return Trainer(LeWMObjective(model, config, config.recipe()).train(), 5e-5, 1e-3, 0)
+    model = build_model(Corpus.open(peer.dataset()), config.recipe()).to(DEVICE)
+    return Trainer(LeWMObjective(model).train(), 5e-5, 1e-3, 0)
 
 
 def measure(step):

@@ -9,18 +9,18 @@ import tyro
 import plannable
 from benchmarks.decision import decision_times
 from benchmarks.timing import hardware, header, row, show
-from plannable.demo.tworoom import EPISODES, STEPS
+from plannable.demo.studies import TWOROOM_EPISODES, TWOROOM_STEPS
 from plannable.evaluation.statistics import rate
 
 SUITES = ("hard", "detour")
 
 
 def main(
-    training: plannable.TrainConfig = plannable.TrainConfig(steps=STEPS),  # noqa: B008
+    training: plannable.TrainConfig = plannable.TrainConfig(steps=TWOROOM_STEPS),  # noqa: B008
     seeds: int = 3,
     costs: tuple[str, ...] = ("reach", "hybrid", "trm", "latent", "trm_short", "trm_shuffled", "oracle"),
     planners: tuple[str, ...] = (),
-    episodes: int = EPISODES,
+    episodes: int = TWOROOM_EPISODES,
     frame_size: int = 32,
     folder: Path = Path("runs/tworoom"),
 ):

@@ -10,13 +10,12 @@ from scipy.stats import mannwhitneyu
 import plannable
 from benchmarks.timing import hardware, header, row
 from plannable.data.corpus import Corpus
-from plannable.data.windows import Windows
-from plannable.demo import dose as dose_demo
-from plannable.demo import tworoom as room_demo
+from plannable.demo.studies import DOSE_EPISODES, DOSE_STEPS, TWOROOM_EPISODES, TWOROOM_STEPS
 from plannable.envs.cliff import Cliff
 from plannable.envs.dose import HIGH_DOSE, Dose
 from plannable.envs.tworoom import HIGH, LOW, TwoRoom
 from plannable.evaluation.statistics import rate
+from plannable.training.batches import Windows
 
 COUNT, CHUNKS = 1000, 5
 ROOM = TwoRoom()
@@ -86,7 +85,7 @@ def refusal(folder, seed):
     def full_size(states):
         return ROOM.observe(states, 224, rng)
 
-    model, test = trained(folder, "fenced", Fenced(corner), room_demo.EPISODES, room_demo.STEPS, seed)
+    model, test = trained(folder, "fenced", Fenced(corner), TWOROOM_EPISODES, TWOROOM_STEPS, seed)
     _, actions, states = windows(test)
     frames = full_size(states[:, 0])
     familiar = frames, actions
@@ -94,20 +93,20 @@ def refusal(folder, seed):
     compare("A blue agent", model, familiar, (frames[..., ::-1], actions))
     compare("A green agent", model, familiar, (frames[..., [1, 0, 2]], actions))
     compare("Actions three times too large", model, familiar, (frames, 3 * actions))
-    model, test = trained(folder, "oneway", OneWay(), room_demo.EPISODES, room_demo.STEPS, seed)
+    model, test = trained(folder, "oneway", OneWay(), TWOROOM_EPISODES, TWOROOM_STEPS, seed)
     frames, actions, states = windows(test)
     left, right = states[:, 0, 0] < 90, states[:, :, 0].min(1) > 124
     borrowed = actions[right][rng.integers(right.sum(), size=left.sum())]
     compare("Familiar actions in the wrong room", model, (frames[:, 0], actions), (frames[left, 0], borrowed))
-    model, test = trained(folder, "dose", "dose", dose_demo.EPISODES, dose_demo.STEPS, seed)
+    model, test = trained(folder, "dose", "dose", DOSE_EPISODES, DOSE_STEPS, seed)
     readings, actions, _ = windows(test)
     compare("The high dose", model, (readings[:, 0], actions), (readings[:, 0], np.full_like(actions, HIGH_DOSE)))
 
 
 def bands(folder, seed):
     header("Episodes", "Coverage at 1 chunk, by sensor", "At 5 chunks", "Epistemic", "Aleatoric")
-    for name, episodes in (("little-dose", dose_demo.EPISODES // 6), ("dose", dose_demo.EPISODES)):
-        model, test = trained(folder, name, Dose(), episodes, dose_demo.STEPS, seed)
+    for name, episodes in (("little-dose", DOSE_EPISODES // 6), ("dose", DOSE_EPISODES)):
+        model, test = trained(folder, name, Dose(), episodes, DOSE_STEPS, seed)
         readings, actions, _ = windows(test)
         forecast = model.forecast(model.encode(readings[:, 0]), actions)
         low, high = (edge["sensors"].cpu().numpy() for edge in (forecast.low, forecast.high))
@@ -130,7 +129,7 @@ def exploration(folder, seed, runs=20, limit=20_000):
     """Steps until a run has visited half of the other room's 16 px cells."""
     left = Fenced(lambda states: states[:, 0] > 100)
     rng = np.random.default_rng(seed)
-    model, _ = trained(folder, "left", left, room_demo.EPISODES, room_demo.STEPS, seed)
+    model, _ = trained(folder, "left", left, TWOROOM_EPISODES, TWOROOM_STEPS, seed)
     explorer = plannable.Explorer(model, seed=seed)
     starts = left.sample_states(runs, rng)
     held = {}

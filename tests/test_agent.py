@@ -8,8 +8,9 @@ from plannable import Agent, PlannableError
 from plannable.envs.tworoom import TwoRoom, route_length
 from plannable.evaluation.statistics import paired_difference, rate
 from plannable.evaluation.suites import make_suite
-from plannable.model.errors import LinearProbe
-from plannable.planning.costs import CVaR
+from plannable.heads.uncertainty import Uncertainty
+from plannable.model.metrics import LinearProbe
+from plannable.planning.penalties import CVaR
 
 
 def test_the_agent_crosses_the_wall_from_full_size_images(room_model):
@@ -91,7 +92,7 @@ def test_the_agent_says_when_it_trusts_no_plan(room_model):
 
 def test_the_agent_keeps_to_actions_that_the_model_vouches_for(room_model):
     model = plannable.load(room_model)
-    model.part("uncertainty").tried_range.mul_(0.6)  # as if only gentle actions had been logged
+    model.heads[Uncertainty].tried_range.mul_(0.6)  # as if only gentle actions had been logged
     images = TwoRoom().observe(np.float32([[60, 190]] * 20 + [[60, 40]] * 20), 32, None)
     state, goals, refused = model.encode(images[:20]), model.encode(images[20:]).latent, {}
     for cautious in (False, True):

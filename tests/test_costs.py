@@ -7,15 +7,13 @@ import plannable
 from plannable import ActionSpace, Episode, WorldModel
 from plannable.data.corpus import Corpus
 from plannable.envs.tworoom import TwoRoom, route_length
+from plannable.heads.distances import Reach, ReachObjective, StateDistance
 from plannable.model.actions import ActionCodec
 from plannable.model.config import ModelConfig
-from plannable.model.distances import DistanceHead
-from plannable.planning.costs import Hybrid, make_cost
-from plannable.runtime.progress import silent
-from plannable.training.budget import Budget
-from plannable.training.costs import ReachObjective, StateDistance
-from plannable.training.loop import Trainer
-from plannable.training.table import LatentTable
+from plannable.model.table import LatentTable
+from plannable.model.trainer import Trainer
+from plannable.runtime.progress import Budget, silent
+from plannable.tasks.observation import Hybrid, make_cost
 
 
 def test_reach_stitches_episodes_and_knows_a_one_way_ring(tmp_path):
@@ -26,8 +24,9 @@ def test_reach_stitches_episodes_and_knows_a_one_way_ring(tmp_path):
     torch.manual_seed(0)
     model = WorldModel(ModelConfig({"x": (12,)}, 1, 1), ActionCodec(ActionSpace((0,), (0,)), [0.0], [1.0], 1))
     table = LatentTable(model, corpus, torch.tensor(corpus.observations["x"].take(corpus.rows()))[None])
-    head = DistanceHead(12, 64, unit=5.0)
-    Trainer(ReachObjective(head, table, table.latents), 5e-3, 0, 0).finish(Budget(900), "", silent)
+    head, table.imagined = Reach(Reach.Settings(), 12, 64, 0), table.latents
+    head.unit.fill_(5.0)
+    Trainer(ReachObjective(head, table), 5e-3, 0, 0).finish(Budget(900), "", silent)
     steps = head(torch.eye(12)[:1], torch.eye(12)).detach()
     np.testing.assert_allclose(steps[:10], np.arange(10), atol=0.9)
     assert steps[11] > steps[1] + 8

@@ -20,22 +20,22 @@ import plannable
 from plannable import Episode, TrainConfig
 from plannable.audit import repair
 from plannable.data.corpus import Corpus
-from plannable.loop import practice, updating
-from plannable.model.state import State
-from plannable.model.tuned import tuned
-from plannable.planning.costs import COSTS
-from plannable.planning.planners import STRATEGIES
+from plannable.fleet import imagination, updating
+from plannable.heads.base import fit_heads
+from plannable.heads.memory import Memory
+from plannable.heads.prior import ActionPrior
+from plannable.inference.folding import optimised
+from plannable.model import trainer as training
+from plannable.model.dynamics import State
+from plannable.model.table import LatentTable, uniform_below
+from plannable.model.trainer import Objective, Trainer
 from plannable.planning.sampling import SamplingPlanner
 from plannable.policy.local import LocalPolicy
 from plannable.runtime import graphs, ranks
-from plannable.runtime.compiling import MAX_SHAPES, compiled
-from plannable.training import loop
-from plannable.training.building import build_model
-from plannable.training.fit import _parts
-from plannable.training.loop import Objective, Trainer
-from plannable.training.objectives import OBJECTIVES
-from plannable.training.refine import RolloutObjective
-from plannable.training.table import LatentTable, uniform_below
+from plannable.runtime.devices import MAX_SHAPES, compiled
+from plannable.tasks.observation import COSTS
+from plannable.training.objectives import OBJECTIVES, RolloutObjective
+from plannable.training.train import build_model
 
 META = torch.device("meta")
 
@@ -132,28 +132,29 @@ def test_the_check_sees_each_kind_of_mistake(mistake):
         mistake(x)
 
 
-def test_every_objective_keeps_to_its_device(trained):
+def test_every_objective_keeps_to_its_device(trained, monkeypatch):
     corpus, ran = trained.corpus, set()
     actions, has = torch.zeros(4, 15, len(corpus.action_space.low)), torch.ones(4, 3, dtype=torch.bool)
     for preset, size in (("small", 16), ("pldm", 16), ("lewm", 28)):
         config = TrainConfig(preset, image_size=size, shift=2, rollout=2, straighten=0.1, history=2)
-        objective = OBJECTIVES[config.recipe().objective](
-            build_model(corpus, config, config.recipe()), config, config.recipe()
-        )
+        objective = OBJECTIVES[config.recipe().training.objective](build_model(corpus, config.recipe()))
         step(objective, actions, has, torch.zeros(4, 4, size, size, 3, dtype=torch.uint8), torch.zeros(4, 4, 2))
         ran.add(type(objective))
     model = trained.load()
     table, points = LatentTable.encode(model, corpus), torch.randn(64, model.config.latent)
-    rollouts = RolloutObjective(model.predictor.requires_grad_(), table, 16)
+    rollouts = RolloutObjective(model.predictor.requires_grad_(), table, 16, 5)
     mixed = updating._Mixed.__new__(updating._Mixed)
     Objective.__init__(mixed)
     mixed.parts = torch.nn.ModuleDict({"old": rollouts})
     lessons = [points, points, points[:, 0], torch.zeros(64, model.config.chunk)]
+    of_heads = []
+    monkeypatch.setattr(Trainer, "finish", lambda trainer, *_: of_heads.append(trainer.objective))
+    fit_heads(model, table, table.acted, 10)
     for objective in [
-        *(part.objective for part in _parts(model, table, 10).values()),
+        *(objective.requires_grad_() for objective in of_heads),
         rollouts,
         mixed,
-        practice._Practice(model.part("prior").requires_grad_(), lessons),
+        imagination._Practice(model.heads[ActionPrior].requires_grad_(), lessons),
         repair._Realign(lambda z: -z, points),
         repair._Refit(lambda z: -z, points, model, "reach"),
     ]:
@@ -170,28 +171,29 @@ def test_every_search_keeps_to_its_device(trained):
     def constraint(latents):
         return latents[..., 0] > 1
 
-    settings = [{"planner": name} for name in STRATEGIES] + [{"cost": name, "planner": "guided"} for name in COSTS]
-    settings = settings[: len(STRATEGIES)] if trained.corpus.action_space.choices else settings
+    names = plannable.Recipe().planning.strategies
+    settings = [{"planner": name} for name in names] + [{"cost": name, "planner": "guided"} for name in COSTS]
+    settings = settings[: len(names)] if trained.corpus.action_space.choices else settings
     for options in [*settings, {"risk": 0.25}, {"risk": 0.25, "constraint": constraint}, {"constraint": constraint}]:
         model = trained.load()
-        search = LocalPolicy(model, **options, fast=False, guard=False)._search
-        if isinstance(planner := search._strategy.search, SamplingPlanner):
-            search._strategy = replace(search._strategy, search=replace(planner, iterations=2, horizon=2))
+        search = LocalPolicy(model, **options, fast=False, guard=False)
+        if isinstance(planner := search.strategy.search, SamplingPlanner):
+            search.strategy = replace(search.strategy, search=replace(planner, iterations=2, horizon=2))
         elif planner is not None:
             fewer = {name: 2 for name in ("iterations", "simulations", "horizon") if hasattr(planner, name)}
-            search._strategy = replace(search._strategy, search=replace(planner, **fewer))
-        search._generator, config = None, model.config
+            search.strategy = replace(search.strategy, search=replace(planner, **fewer))
+        search.generator, config = None, model.config
         shapes = [
             (3, 2, config.latent),
             (3, 1, config.chunk),
             (3,),
             (3, config.latent),
-            (3, search._strategy.horizon, config.chunk),
+            (3, search.strategy.horizon, config.chunk),
         ]
         shapes += [(3, 2), (3, 2)] * (not model.codec.space.choices)
         inputs = [torch.zeros(shape, device=META, dtype=torch.bool if shape == (3,) else None) for shape in shapes]
         on_meta(search)
-        with torch.no_grad(), AsOnAGpu(), NoUploads() if search._searches else contextlib.nullcontext():
+        with torch.no_grad(), AsOnAGpu(), NoUploads() if search._graphs else contextlib.nullcontext():
             for run in (search._quick, search._careful):
                 assert run(*inputs)[0].shape == shapes[4]
 
@@ -204,35 +206,35 @@ def test_every_fitted_head_keeps_to_its_device(trained):
     )
     z, state = latents[:, 0], State(latents[:, :2], chunks[:, :1])
     uses = {
-        "uncertainty": lambda part: model.trace(state, chunks).doubt,
+        "uncertainty": lambda part: model.trace(state, chunks).ood_score,
         "memory": lambda part: part.nearby(z)[0],
-        "noise": lambda part: model.futures(state, chunks, model.draw_noise((4, 2), None)),
+        "noise": lambda part: part.futures(model, state, chunks, part.draw((4, 2), None)),
         "surprise": lambda part: model.surprise_of(State(latents, chunks)),
         "prior": lambda part: part(z, z, z[:, 0])[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
-        "painter": lambda part: part(z),
+        "image_decoder": lambda part: part(z),
         "anchors": lambda part: model.encoder(*part.inputs, present=part.present),
     }
     with torch.no_grad(), AsOnAGpu(), NoUploads():
-        for name, part in model.fitted.items():
+        for name, part in model.heads.by_name.items():
             assert uses.get(name, lambda part: part(z, z))(part).is_meta
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_fast_copy_of_each_head_agrees_with_the_plain_one(room_model, dtype):
     model = plannable.load(room_model, "cpu")
-    fast, latents = tuned(model, dtype), model.part("memory").latents[::97].float()
+    fast, latents = optimised(model, dtype), model.heads[Memory].latents[::97].float()
     for name in ("reach", "trm", "task", "prior"):
         inputs = (latents, latents.roll(7, 0), *[torch.full((len(latents),), 20.0)] * (name == "prior"))
-        assert "FastLinear" in repr(fast.part(name))
-        for quick, plain in zip(*(tree_leaves(x.part(name)(*inputs)) for x in (fast, model)), strict=True):
+        assert "FastLinear" in repr(fast.heads.by_name[name])
+        for quick, plain in zip(*(tree_leaves(x.heads.by_name[name](*inputs)) for x in (fast, model)), strict=True):
             assert (quick - plain).norm() / plain.norm() < (1e-5 if dtype == torch.float32 else 0.02)
 
 
 def test_no_holder_of_a_graph_lies_in_a_reference_cycle(trained, tmp_path):
     model = trained.load()
     objective = RolloutObjective(
-        trained.load().predictor.requires_grad_(), LatentTable.encode(model, trained.corpus), 8
+        trained.load().predictor.requires_grad_(), LatentTable.encode(model, trained.corpus), 8, 5
     )
     gc.disable()
     try:
@@ -243,7 +245,7 @@ def test_no_holder_of_a_graph_lies_in_a_reference_cycle(trained, tmp_path):
         trainer.update()
         agent.reset(seen := {"joints": np.zeros(2)})
         agent.act(seen)
-        holders = [weakref.ref(x) for x in (agent, agent.policy, agent.policy._search, trainer)]
+        holders = [weakref.ref(x) for x in (agent, agent.policy, trainer)]
         del agent, trainer
         assert [holder() for holder in holders] == [None] * 4
     finally:
@@ -292,7 +294,7 @@ def test_each_step_seeds_its_devices_generator(monkeypatch):
 
 def test_the_first_stages_trainer_is_gone_before_refining(tiny_data, tmp_path, monkeypatch):
     alive, made = [], weakref.WeakSet()
-    monkeypatch.setattr(loop, "expect_large_blocks", lambda: alive.append(len(made)))
+    monkeypatch.setattr(training, "expect_large_blocks", lambda: alive.append(len(made)))
     monkeypatch.setattr(Trainer, "_capture", lambda self, capture=Trainer._capture: made.add(self) or capture(self))
     plannable.train(tiny_data, tmp_path / "model", TrainConfig(steps=2, batch=8))
     assert alive[:2] == [0, 0]
@@ -313,9 +315,9 @@ def test_each_thread_may_compile_many_shapes(monkeypatch):
 
 
 def test_the_library_leaves_the_allocators_settings_alone(room_model, tiny_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("plannable.runtime.allocator.ctypes", None)
+    monkeypatch.setattr("plannable.runtime.process.ctypes", None)
     assert plannable.Agent.load(room_model).status == "idle"
-    assert plannable.train(tiny_data, tmp_path / "model", TrainConfig(steps=2, batch=8)).fitted
+    assert plannable.train(tiny_data, tmp_path / "model", TrainConfig(steps=2, batch=8)).heads
 
 
 def test_running_out_of_memory_is_a_message(cli, monkeypatch):

@@ -86,7 +86,7 @@ def test_a_fleet_deletes_only_what_it_made_and_retired(home):
     (home / "moved.sqlite").rename("models/ledger.sqlite")
     with Fleet("models/version-3", "models", device="cpu") as fleet:
         assert (fleet.versions.current.number, fleet.roll_back()) == (3, 0)
-    assert plannable.load("models/version-3").fitted  # which was retired, but is the served model
+    assert plannable.load("models/version-3").heads  # which was retired, but is the served model
 
 
 def test_fit_refuses_another_world_and_leaves_the_model_as_it_was(room_model, tmp_path):

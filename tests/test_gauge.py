@@ -17,6 +17,7 @@ from plannable.audit.identifiability import alignment_residual, hermite_correlat
 from plannable.audit.straightness import turning_sources
 from plannable.audit.twists import flipping_strength, local_metric, margin, plane_through, random_twist
 from plannable.envs.tworoom import TwoRoom
+from plannable.heads.memory import Memory
 
 KNOWN = Twist(torch.eye(2)[None], 1.25, 0.185, 0.22, 0.22 * math.exp(-((0.25 / 0.185) ** 2)))
 BETTER, WORSE, GOAL = torch.tensor([[1, 0.5], [1.64, 0], [1, 0]], dtype=torch.float64)
@@ -91,7 +92,7 @@ def model(room_model):
 def test_the_guard_names_what_is_wrong_with_a_chart(model, rng):
     for _ in range(10):
         with pytest.raises(DistortedHandOff, match="twisted"):
-            Agent(model, chart=random_twist(model.part("memory").latents.float(), rng).within(1e-3))
+            Agent(model, chart=random_twist(model.heads[Memory].latents.float(), rng).within(1e-3))
     for chart, cause in (
         (lambda z: z * torch.linspace(1, 2, 32), "stretches"),
         (torch.tanh, "bends"),
@@ -125,7 +126,7 @@ def test_a_changed_network_is_refused(model, network):
 @pytest.mark.parametrize("method", ["realign", "refit"])
 def test_repair_restores_the_ranking(model, monkeypatch, method):
     monkeypatch.setattr("plannable.audit.repair.STEPS", 400)
-    latents = model.part("memory").latents.float()[::29]
+    latents = model.heads[Memory].latents.float()[::29]
     twist = Twist(plane_through(latents[0], latents[500]), float(latents.square().sum(1).median()), 8.0, 2.5)
     ends, goal = latents[None, :, None], latents[:1]
     agents = Agent(model), Agent(model, chart=twist, guard=False), plannable.repair(model, twist, method)

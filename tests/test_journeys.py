@@ -20,7 +20,7 @@ from benchmarks.serving import served
 from examples import checkpoint, demo, fleet, recordings
 from plannable.cli.main import parse
 from plannable.runtime.progress import silent
-from plannable.service.tokens import digest, read_members
+from plannable.service.access import digest, read_members
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

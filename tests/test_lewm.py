@@ -11,9 +11,7 @@ from reference import relative_error
 
 import plannable
 from plannable import PlannableError, TrainConfig
-from plannable.model import pretrained
-from plannable.model.vit import ViT
-from plannable.training.config import PRESETS
+from plannable.model.encoders.dino import DinoEncoder
 
 NEW_SPELLING = {
     r"encoder\.layer\.": "layers.",
@@ -139,14 +137,14 @@ def test_presets_train(preset, tiny_data, tmp_path):
 
 def test_dino_equals_the_reference_and_stays_frozen(tiny_data, tmp_path):
     transformers = pytest.importorskip("transformers")
-    vit = ViT(56, PRESETS["dino"].vit)
+    vit = (dino := DinoEncoder((56, 56, 3), DinoEncoder.Settings())).vit
     try:
-        pretrained.load_dino(vit)
+        dino.load_pretrained()
     except PlannableError:
         pytest.skip("the Hugging Face hub is out of reach")
     images = torch.tensor(tiny_data[0].observations["pixels"][:2]).repeat(1, 4, 4, 1)[:, :56, :56]
     pixels = ((images - vit.embed.mean) / vit.embed.std).permute(0, 3, 1, 2)
-    wanted = transformers.AutoModel.from_pretrained(pretrained.DINO)(pixels).last_hidden_state
+    wanted = transformers.AutoModel.from_pretrained(dino.settings.weights)(pixels).last_hidden_state
     assert relative_error(vit(images), wanted) < 1e-4
     model = plannable.train(tiny_data, tmp_path / "model", TrainConfig("dino", steps=2, batch=8, image_size=56))
     torch.testing.assert_close(model.encoder.branches[0].vit.cpu().state_dict(), vit.state_dict(), rtol=0, atol=0)

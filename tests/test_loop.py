@@ -13,8 +13,9 @@ from plannable import Fleet, Ledger, PlannableError, Trail, Transitions
 from plannable.data.transitions import ANOMALOUS
 from plannable.envs.collection import play
 from plannable.envs.tworoom import WALL, TwoRoom
-from plannable.loop.curation import curate
-from plannable.loop.verification import Atlas
+from plannable.fleet.curation import curate
+from plannable.fleet.verification import Partition
+from plannable.heads.prior import ActionPrior
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +131,7 @@ def test_a_liar_cannot_hide_where_the_world_has_changed(model, tmp_path, rng):
             ledger.submit(logged(model, Windy(), 300, robot), f"robot {robot}")
         for seed, world, count in ((5, Inside(), 300), (6, TwoRoom(), 60)):
             ledger.submit(garbage(logged(model, world, count, seed), rng)[0], "liar")
-        assert curate(model, model, Atlas(model), ledger.recent(10_000), ()).suspects == ["liar"]
+        assert curate(model, model, Partition(model), ledger.recent(10_000), ()).suspects == ["liar"]
 
 
 @pytest.mark.parametrize("names", [["liar"], ["noise 1", "noise 2", "noise 3"]])
@@ -159,8 +160,8 @@ def test_imagined_episodes_end_at_goals_and_refusals(model, rng):
 
 
 def test_practice_teaches_an_untrained_prior(model):
-    blank = model.fork()
-    blank.fitted["prior"] = type(model.part("prior"))(**model.part("prior").spec)
+    prior = model.heads[ActionPrior]
+    blank = model.fork(model.heads.plus(ActionPrior(prior.settings, **prior.shape)))
     policies = blank, plannable.practise(blank, transitions=2048, steps=400)
     before, after = (
         plannable.evaluate(m, "tworoom", "hard", planner="prior", goals=40).success.value for m in policies

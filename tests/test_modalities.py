@@ -10,7 +10,7 @@ from benchmarks.recordings import position_error, windy_episodes
 from plannable import Episode, PlannableError, TrainConfig
 from plannable.data import writing
 from plannable.data.alignment import check_alignment
-from plannable.model import sound
+from plannable.model.encoders.audio import AudioEncoder, log_mel
 
 QUICK = TrainConfig(steps=20, batch=16)
 
@@ -18,8 +18,8 @@ QUICK = TrainConfig(steps=20, batch=16)
 def test_a_tone_lands_in_its_mel_band():
     time = torch.arange(3200) / 16_000
     for hertz in (300, 1000, 4000):
-        bands = sound.log_mel(torch.sin(2 * torch.pi * hertz * time)[None]).view(sound.BANDS, -1)
-        wanted = np.log1p(hertz / 700) / np.log1p(8000 / 700) * (sound.BANDS + 1) - 1
+        bands = log_mel(torch.sin(2 * torch.pi * hertz * time)[None], AudioEncoder.Settings()).view(48, -1)
+        wanted = np.log1p(hertz / 700) / np.log1p(8000 / 700) * 49 - 1
         assert abs(bands.mean(1).argmax() - wanted) < 1
 
 

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 import plannable
 from plannable import ActionSpace, PlannableError, WorldModel
-from plannable.model import checkpoint
+from plannable.inference.folding import optimised
 from plannable.model.actions import ActionCodec
-from plannable.model.config import ModelConfig, PredictorConfig, ViTConfig
-from plannable.model.errors import effective_rank, straightness
-from plannable.model.predictor import Predictor
-from plannable.model.tuned import tuned
+from plannable.model.config import ModelConfig, PredictorConfig
+from plannable.model.dynamics import Predictor
+from plannable.model.encoders.vit import ViTConfig
+from plannable.model.metrics import effective_rank, straightness
+from plannable.world import checkpoint
 
 
 def small_predictor(history, projector):
@@ -36,17 +37,22 @@ def test_cached_rollout_equals_the_plain_one(history, known, chunks, projector):
 def vit_model():
     torch.manual_seed(0)
     config = ModelConfig(
-        {"pixels": (28, 28, 3)}, 2, 5, 16, "vit", vit=ViTConfig(16, 2, 2, 32), predictor=small_predictor(3, 12)
+        {"pixels": (28, 28, 3)},
+        2,
+        5,
+        16,
+        {"pixels": {"name": "vit", **vars(ViTConfig(28, 16, 2, 2, 32))}},
+        predictor=small_predictor(3, 12),
     )
     codec = ActionCodec(ActionSpace((-1, -1), (1, 1)), [0.1, 0.0], [0.5, 2.0], 5)
     return reference.randomised(WorldModel(config, codec))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-def test_tuned_copy_agrees_and_leaves_the_model_alone(vit_model, dtype, tolerance, rng):
+def test_the_optimised_copy_agrees_and_leaves_the_model_alone(vit_model, dtype, tolerance, rng):
     images, chunks = rng.integers(256, size=(4, 40, 30, 3), dtype=np.uint8), torch.randn(4, 7, 5, 10)
     wanted = vit_model.predict(vit_model.encode(images), chunks)
-    fast = tuned(vit_model, dtype=dtype)
+    fast = optimised(vit_model, dtype=dtype)
     assert reference.relative_error(fast.predict(fast.encode(images), chunks), wanted) < tolerance
     assert torch.equal(vit_model.predict(vit_model.encode(images), chunks), wanted)
 

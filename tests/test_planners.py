@@ -5,7 +5,7 @@ from scipy.optimize import lsq_linear
 
 import plannable
 from plannable import CEM, ICEM, MCTS, MPPI, GaussNewton, GradientDescent, PlannableError, Problem
-from plannable.planning.costs import Terminal, squared_distance
+from plannable.tasks.observation import Terminal, squared_distance
 
 PLANNERS = [
     CEM(2000, 30, 100),

@@ -7,7 +7,7 @@ import plannable
 from plannable import Episode, PlannableError
 from plannable.data.images import resize
 from plannable.data.importing import logged_motion
-from plannable.demo import pusht as demo
+from plannable.demo.studies import DEMOS, goal_episodes
 from plannable.envs.collection import play
 from plannable.envs.pusht.drawing import AGENT, BLOCK, TARGET, draw
 from plannable.envs.pusht.env import PushT
@@ -82,8 +82,8 @@ def test_absolute_and_relative_demonstrations_agree(scripted):
 
 @pytest.mark.usefixtures("token_audit")
 def test_the_demo_holds_out_the_episodes_of_its_goals(scripted, tmp_path, cli):
-    replayed = demo.setup(torch.device("cpu"), 1, scripted.path).simulator.demonstrations
-    assert len(np.unique(replayed.last)) == 217 < demo.goal_episodes(scripted.path).start == 245
+    replayed = DEMOS["pusht"][0](torch.device("cpu"), 1, scripted.path).simulator.demonstrations
+    assert len(np.unique(replayed.last)) == 217 < goal_episodes(scripted.path).start == 245
     output = cli("demo", "pusht", "--demos", scripted.path, "--scale", 0.004, "--out", tmp_path)
     assert [result["suite"]["name"] for result in output["results"]] == ["go25", "go50", "go75"]
     assert "demonstrations 245 to 299" in (tmp_path / "report.html").read_text()

@@ -1,7 +1,6 @@
 import copy
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import reference
@@ -11,16 +10,17 @@ import torch.distributed as dist
 import plannable
 from plannable import TrainConfig
 from plannable.data.corpus import Corpus
-from plannable.model.config import PredictorConfig
-from plannable.training import loop
-from plannable.training.building import build_model
+from plannable.model import trainer as training
+from plannable.model.recipe import changed
+from plannable.runtime.progress import Budget
 from plannable.training.objectives import OBJECTIVES
+from plannable.training.train import build_model
 
 
 def one_step(objective, batch):
-    loop.autocast = lambda device: torch.autocast("cpu", enabled=False)  # this is a process of its own
-    trainer = loop.Trainer(objective, 1e-3, 0.0, seed=0)
-    (status,) = trainer.run(loop.Budget(1), lambda step: batch)
+    training.autocast = lambda device: torch.autocast("cpu", enabled=False)  # this is a process of its own
+    trainer = training.Trainer(objective, 1e-3, 0.0, seed=0)
+    (status,) = trainer.run(Budget(1), lambda step: batch)
     return status.losses, torch.cat([parameter.grad.flatten() for parameter in trainer.parameters])
 
 
@@ -38,12 +38,14 @@ def compare(rank, cases, rendezvous):
 
 def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
     config, cases = TrainConfig(straighten=0.1), []
-    recipe = replace(config.recipe(), predictor=PredictorConfig(history=3, heads=2, projector=16))  # two BatchNorms
+    recipe = changed(
+        config.recipe(), {"model": {"predictor": {"history": 3, "heads": 2, "projector": 16}}}
+    )  # two BatchNorms
     frames = torch.randint(256, (8, 4, 16, 16, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
     for kind in OBJECTIVES.values():
-        model = reference.randomised(build_model(Corpus.open(tiny_data), config, recipe))
-        model.encoder.branches[0].adapt(frames.flatten(0, 1))
-        cases.append((kind(model, config, recipe), (torch.randn(8, 15, 2), torch.ones(8, 2).bool(), frames)))
+        model = reference.randomised(build_model(Corpus.open(tiny_data), recipe))
+        model.encoder.branches[0].adapt(lambda: frames.flatten(0, 1))
+        cases.append((kind(model), (torch.randn(8, 15, 2), torch.ones(8, 2).bool(), frames)))
     torch.multiprocessing.spawn(compare, (cases, tmp_path / "rendezvous"), nprocs=2)
 
 

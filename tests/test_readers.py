@@ -19,7 +19,7 @@ from foreign.numbered import CAMERA, edit_info, numbers, write_film, write_lerob
 
 import plannable
 from plannable import ColumnChoice, Episode, PlannableError, import_dataset
-from plannable.cli.inspecting import Inspect
+from plannable.cli.datasets import Inspect
 
 FOREIGN = Path(__file__).parent / "foreign"
 

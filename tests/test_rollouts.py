@@ -5,9 +5,9 @@ import torch
 import plannable
 from plannable import PlannableError
 from plannable.envs.tworoom import TwoRoom
-from plannable.model.memory import Memory
-from plannable.model.noise import DROPOUT, RANK, NoiseHead
-from plannable.model.rollouts import Trace
+from plannable.heads.memory import Memory
+from plannable.heads.noise import Noise
+from plannable.world.rollouts import Trace
 
 UP, DOWN = np.tile([0.0, -0.6], (5, 1)), np.tile([0.0, 0.6], (5, 1))
 
@@ -25,9 +25,9 @@ def test_each_trajectory_stops_at_its_first_event():
     latents = torch.arange(1.0, 5).view(1, 4, 1) * torch.tensor([0.1, 1, -1, 1, 1]).view(5, 1, 1)
     doubt = torch.tensor([[0, 0, 0, 0]] * 3 + [[0, 2, 2, 2], [0, 0, 0, 2]]).float()
     before = torch.cat([0 * latents[:, :1], latents[:, :-1]], 1)
-    band = Trace(before, latents, doubt, torch.ones(5, 4)).cut(None, lambda z: (z[..., 0] - 1.5).abs() < 0.2, 0.5)
+    band = Trace(before, latents, doubt, torch.ones(5, 4), 10).cut(None, lambda z: (z[..., 0] - 1.5).abs() < 0.2, 0.5)
     assert (band.stop[1], band.steps[1]) == ("constraint", 2)  # which no chunk ends in
-    rollout = Trace(before, latents, doubt, torch.ones(5, 4)).cut(
+    rollout = Trace(before, latents, doubt, torch.ones(5, 4), 10).cut(
         lambda z: z[..., 0] >= 2, lambda z: z[..., 0] <= -3, 0.5
     )
     assert rollout.stop.tolist() == ["horizon", "goal", "constraint", "uncertain", "goal"]
@@ -101,7 +101,7 @@ def test_nearest_agrees_with_brute_force():
     torch.manual_seed(0)
     points = (torch.randn(20_050, 5) @ torch.randn(5, 16)).sin()
     latents, queries, blank = points[50:], points[:50], torch.zeros(20_000, 1)
-    memory = Memory.build(latents, blank, blank, torch.tensor([20_000]), torch.tensor([0]))
+    memory = Memory.build(Memory.Settings(), latents, blank, blank, torch.tensor([20_000]), torch.tensor([0]))
     wanted = torch.cdist(queries, latents).topk(10, largest=False).indices
     hits = [torch.isin(memory.nearest(query, 10)[0], rows) for query, rows in zip(queries, wanted, strict=True)]
     assert torch.stack(hits).float().mean() >= 0.95
@@ -110,14 +110,14 @@ def test_nearest_agrees_with_brute_force():
 @torch.no_grad()
 def test_noise_head_against_plain_references():
     torch.manual_seed(0)
-    head, residual = NoiseHead(6, 2), torch.randn(6)
+    head, residual = Noise(Noise.Settings(), 6, 2), torch.randn(6)
     features = 3 * head(torch.randn(6), torch.randn(2))
     own, factors = head.covariance(features)
     normal = torch.distributions.LowRankMultivariateNormal(torch.zeros(6), factors.T, own.square())
     wanted = -normal.log_prob(residual) - 3 * np.log(2 * np.pi)
     torch.testing.assert_close(head.negative_log_likelihood(features, residual), wanted)
-    samples = head.sample(features, torch.randn(100_000, 6 + RANK))
+    samples = head.sample(features, torch.randn(100_000, 6 + head.settings.rank))
     torch.testing.assert_close(samples.T.cov(), normal.covariance_matrix, atol=0.02, rtol=0.03)
     assert head.variance(features).item() == pytest.approx(samples.var(0).mean().item(), rel=0.03)
-    masked = head.change(torch.nn.functional.dropout(features.expand(50_000, -1), DROPOUT))
+    masked = head.change(torch.nn.functional.dropout(features.expand(50_000, -1), head.settings.dropout))
     assert head.disagreement(features).item() == pytest.approx(masked.var(0).mean().item(), rel=0.03)

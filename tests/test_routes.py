@@ -7,8 +7,8 @@ import plannable
 from plannable.data.corpus import Corpus
 from plannable.envs.maze import Maze, route_steps
 from plannable.evaluation.suites import make_suite
-from plannable.model.routes import Routes
-from plannable.training.table import LatentTable
+from plannable.heads.routes import Routes
+from plannable.model.table import LatentTable
 
 
 def test_subgoals_follow_a_one_way_ring():
@@ -19,7 +19,7 @@ def test_subgoals_follow_a_one_way_ring():
     def arc(first, second):
         return (first * second).sum(1).clamp(-1, 1).acos() * 200 / (2 * torch.pi)
 
-    routes = Routes.build(ring, torch.arange(1995), 5, arc)
+    routes = Routes.build(Routes.Settings(), ring, torch.arange(1995), 5, arc)
     behind, near = ring[[180]], ring[[8]]
     assert 10 <= arc(routes(ring[:1], behind), ring[:1]) <= 22
     assert routes(ring[:1], behind)[0, 1] > 0  # the long way round, which is the only one that was logged
@@ -74,7 +74,10 @@ class Puck(gym.Env):
 def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
     data = plannable.collect(Puck(), tmp_path / "data", 100, steps=60)
     seeing = plannable.train(
-        data, tmp_path / "model", plannable.TrainConfig(steps=500, batch=64, history=2), device="cpu"
+        data,
+        tmp_path / "model",
+        plannable.TrainConfig(steps=500, batch=64, history=2, settings=("fitting.per_training_step=0.2",)),
+        device="cpu",
     )
     assert seeing.record["planning"]["planner"] == "lookahead"
     assert plannable.evaluate(seeing, Puck(), "go25", goals=20).success.value >= 0.9
@@ -93,9 +96,11 @@ def test_former_routes_join_only_what_new_data_leaves_apart():
     def steps(source, target):
         return 2.5 * (source - target).abs()[:, 0]
 
-    former, ends = Routes.build(line, rows, 40, steps), line[[0, -1]]
+    former, ends = Routes.build(Routes.Settings(), line, rows, 40, steps), line[[0, -1]]
     broken = rows[(rows < 900) | (rows > 1000)]
-    assert Routes.build(line, broken, 40, steps)(ends[:1], ends[1:]) == 100  # no route, so the goal itself
-    assert 0 < Routes.build(line, broken, 40, steps, former)(ends[:1], ends[1:]) < 60
-    whole = Routes.build(line, rows, 40, steps, former)
+    assert (
+        Routes.build(Routes.Settings(), line, broken, 40, steps)(ends[:1], ends[1:]) == 100
+    )  # no route, so the goal itself
+    assert 0 < Routes.build(Routes.Settings(), line, broken, 40, steps, former)(ends[:1], ends[1:]) < 60
+    whole = Routes.build(Routes.Settings(), line, rows, 40, steps, former)
     assert whole.steps[whole.landmarks.argmin(), whole.landmarks.argmax()] == pytest.approx(250, rel=0.05)

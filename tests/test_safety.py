@@ -17,7 +17,8 @@ from plannable import ActionSpace, Agent, Fleet, PlannableError, RobotAgent, Sch
 from plannable.data.observations import Inputs
 from plannable.data.schema import ActionDimension, Field
 from plannable.envs.tworoom import TwoRoom
-from plannable.model.errors import LinearProbe
+from plannable.heads.uncertainty import Uncertainty
+from plannable.model.metrics import LinearProbe
 from plannable.planning.problem import within_reach
 from plannable.policy import robot as robots
 from plannable.policy.interface import Decision, Profile
@@ -238,8 +239,8 @@ def test_mild_doubt_does_not_freeze_an_agent(room_model, make_agent):
     agent, fleet = make_agent(room_model)
     model, start = fleet.model, fleet.model.encode(frame(60, 190))
     still = model.chunks(np.zeros((5, 2)))
-    dropout = model.signals(start, still, model.predict(start, still))[0, 3]
-    model.part("uncertainty").limits[3] = dropout / 2  # so that it doubts every plan a little
+    dropout = model.heads[Uncertainty].signals(model.heads, start.path(model.predict(start, still)), still)[0, 3]
+    model.heads[Uncertainty].limits[3] = dropout / 2  # so that it doubts every plan a little
     path, statuses = drive(agent, (60, 190), (60, 60), 45)
     assert statuses.count("uncertain") > 20
     assert np.linalg.norm(path - (60, 60), axis=1).min() < 16

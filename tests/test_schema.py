@@ -13,6 +13,7 @@ from plannable import ColumnChoice, Episode, PlannableError, TrainConfig, write_
 from plannable.data.corpus import Corpus
 from plannable.data.images import shrink
 from plannable.envs.tworoom import TwoRoom
+from plannable.heads.memory import Memory
 
 ROOM = TwoRoom()
 QUICK = TrainConfig(steps=2, batch=8)
@@ -140,7 +141,7 @@ def test_dimensions_are_matched_by_name_between_datasets_and_with_a_model(arms, 
     assert corpus.action_space.high[1] < 0 < corpus.action_space.low[0]
     plannable.train(first, tmp_path / "model", QUICK)
     model = plannable.fit(tmp_path / "model", swapped, plannable.FitConfig(steps=2))
-    assert (model.schema.action_names, bool((model.part("memory").actions[:, 1] < 0).all())) == (("x", "y"), True)
+    assert (model.schema.action_names, bool((model.heads[Memory].actions[:, 1] < 0).all())) == (("x", "y"), True)
     assert [x.sensor[1] for x in model.schema.actions] == [0, 1]
     with pytest.raises(PlannableError, match=r"\['x', 'z'\] and \['x', 'y'\]"):
         Corpus.open([first, named(arms, tmp_path / "c", [0, 1], "xz")])

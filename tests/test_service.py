@@ -19,9 +19,9 @@ from PIL import Image
 import plannable
 from benchmarks.serving import ACTIONS, FRAMES, kills, made_up, served
 from plannable import Client, PlannableError
+from plannable.service.access import Refusal
 from plannable.service.batching import Batcher
 from plannable.service.connection import Unavailable
-from plannable.service.limits import Refusal
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

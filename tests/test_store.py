@@ -9,8 +9,8 @@ from plannable import Episode, PlannableError, open_dataset, write_dataset
 from plannable.data import writing
 from plannable.data.column import Column
 from plannable.data.corpus import Corpus
-from plannable.data.windows import Windows
 from plannable.runtime.files import exclusive
+from plannable.training.batches import Windows
 
 
 def counter(first, frames):

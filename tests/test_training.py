@@ -14,11 +14,13 @@ from scipy.integrate import quad
 import plannable
 from plannable import Episode, FitConfig, PlannableError, TrainConfig
 from plannable.data.corpus import Corpus
-from plannable.training.building import build_model
-from plannable.training.loop import Trainer
+from plannable.heads.distances import Reach
+from plannable.heads.memory import Memory
+from plannable.model.encoders.base import random_shift
+from plannable.model.trainer import Trainer
 from plannable.training.monitor import spot_check
-from plannable.training.objectives import OBJECTIVES, random_shift
-from plannable.training.regularisers import random_directions, sigreg
+from plannable.training.objectives import OBJECTIVES, random_directions, sigreg
+from plannable.training.train import build_model
 
 QUICK = TrainConfig(steps=4, batch=8)
 
@@ -50,11 +52,9 @@ def test_shifts_move_each_image_within_reach():
 def test_stop_gradient_changes_gradients_but_not_the_loss(tiny_data):
     results = []
     for config in (QUICK, replace(QUICK, stop_gradient=True)):
-        model = build_model(Corpus.open(tiny_data), config, config.recipe())
+        model = build_model(Corpus.open(tiny_data), config.recipe())
         frames = torch.tensor(tiny_data[0].observations["pixels"][:32]).unflatten(0, (8, 4))
-        loss = OBJECTIVES["lewm"](model, config, config.recipe())(
-            torch.zeros(8, 15, 2), torch.ones(8, 2).bool(), frames
-        )["prediction"]
+        loss = OBJECTIVES["lewm"](model)(torch.zeros(8, 15, 2), torch.ones(8, 2).bool(), frames)["prediction"]
         results.append((loss, torch.autograd.grad(loss, model.encoder.projector[0].weight)[0]))
     assert results[0][0] == results[1][0]
     assert not torch.allclose(results[0][1], results[1][1])
@@ -109,7 +109,7 @@ def test_a_time_budget_ends_the_run(tiny_data, tmp_path, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda ticks=ticks: next(ticks) / 4)
         model = plannable.train(tiny_data, tmp_path / str(minutes), TrainConfig(minutes=minutes, batch=8, history=2))
         assert 0.7 * 60 * minutes < time.monotonic() < 1.05 * 60 * minutes
-        assert "reach" in model.fitted
+        assert Reach in model.heads
 
 
 def test_a_run_of_given_steps_does_not_depend_on_the_clock(room_data, tmp_path, monkeypatch):
@@ -138,9 +138,9 @@ def test_overfitting_rolls_back_to_the_best_weights(tiny_data, tmp_path, monkeyp
         restored.append(trainer.objective.model.predictor.position.detach().clone())
 
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 4)
-    monkeypatch.setattr("plannable.training.job.spot_check", measured)
+    monkeypatch.setattr("plannable.training.train.spot_check", measured)
     monkeypatch.setattr(Trainer, "restore", restoring)
-    monkeypatch.setattr("plannable.training.job.Job.finish", lambda job, clock: None)
+    monkeypatch.setattr("plannable.training.train.Job.finish", lambda job, clock: None)
     model = plannable.train(tiny_data, tmp_path / "model", TrainConfig(minutes=2, batch=8), device="cpu")
     assert [point["error"] for point in model.record["curve"]] == [1.0, 0.6, 0.4, 0.3]
     assert [torch.equal(restored[0], each) for each in weights] == [False, False, True, False, False]
@@ -152,7 +152,7 @@ def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, t
     data = plannable.write_dataset([Episode({"x": places}, actions)], tmp_path / "data")
     plannable.train(data, tmp_path / "model", TrainConfig(steps=60, batch=32), device="cpu")
     model = plannable.fit(tmp_path / "model", data, FitConfig(steps=5, frames=10_000), device="cpu")
-    assert (model.record["held_out"]["error"] < 0.3, len(model.part("memory"))) == (True, 10_000)
+    assert (model.record["held_out"]["error"] < 0.3, len(model.heads[Memory])) == (True, 10_000)
     case = plannable.run_audit(model, data).case
     assert (case.is_unseen, case.held.corpus.starts.tolist()) == (True, [27_001])
 

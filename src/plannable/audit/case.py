@@ -11,17 +11,18 @@ from torch import Tensor
 from plannable.audit.pools import Pool, logged_pool
 from plannable.audit.worlds import World, make_world
 from plannable.data.corpus import Corpus, Data
-from plannable.model.errors import LinearProbe
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
-from plannable.planning.costs import Cost, make_cost
+from plannable.heads.base import fit_heads
+from plannable.heads.memory import Memory
+from plannable.model.dynamics import State
+from plannable.model.metrics import LinearProbe
+from plannable.model.table import LatentTable, affordable
 from plannable.planning.guard import Chart
-from plannable.planning.planners import defaults
+from plannable.planning.strategies import defaults
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
-from plannable.training.calibration import remember
-from plannable.training.matching import HELD_OUT, matched
-from plannable.training.table import LatentTable, affordable
+from plannable.tasks.observation import Cost, make_cost
+from plannable.training.fit import matched
+from plannable.world.world_model import WorldModel
 
 FRAMES, HELD_FRAMES = 40_000, 10_000
 ENCODING_SECONDS = 40.0
@@ -68,15 +69,15 @@ class Case:
         if len(seen) and (unseen.lengths > span).any():
             train, held, is_unseen = seen, unseen, True
         else:
-            train, held = corpus.split(2 * HELD_OUT, span)
+            train, held = corpus.split(2 * model.recipe.training.held_out, span)
             is_unseen = "train_keys" in model.record and not len(seen)
         torch.manual_seed(seed)
         tables = [
             LatentTable.encode(model, part.where(part.lengths > span).at_most(frames), ENCODING_SECONDS / 2, progress)
             for part, frames in ((train, FRAMES), (held, HELD_FRAMES))
         ]
-        if "memory" not in model.fitted:
-            model.fitted["memory"] = remember(model, tables[0])[0]
+        if Memory not in model.heads:
+            model.heads = fit_heads(model, tables[0], tables[1], 0, [Memory.name], heads=model.heads, seed=seed)
         return cls(model, corpus, tables[0], tables[1], is_unseen, cost, chart, world, seed, progress)
 
     @cached_property
@@ -106,7 +107,9 @@ class Case:
     def costs(self) -> dict[str, Cost]:
         """The judged cost, and the others that the model has."""
         others = [
-            name for name in COMPARED_COSTS if name == "latent" or name.replace("hybrid", "trm") in self.model.fitted
+            name
+            for name in COMPARED_COSTS
+            if name == "latent" or name.replace("hybrid", "trm") in self.model.heads.by_name
         ]
         return {name: make_cost(name, self.model) for name in (self.cost, *others)}
 

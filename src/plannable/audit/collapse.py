@@ -4,9 +4,9 @@ from functools import partial
 
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding
-from plannable.model.errors import effective_rank, variances
+from plannable.model.metrics import effective_rank, variances
 from plannable.training.monitor import COLLAPSED_BELOW
-from plannable.training.regularisers import random_directions, sigreg
+from plannable.training.objectives import random_directions, sigreg
 
 NEGLIGIBLE = 1e-6  # of the largest variance
 IGNORED = 0.02  # of a logged change
@@ -25,7 +25,7 @@ def check_collapse(case: Case) -> Finding:
         "action_effect": float((own - other).square().mean() / (change + 1e-30)),
     }
     finding = partial(Finding, "collapse", figures=figures, plots={"spectrum": spectrum.numpy()})
-    floor = 1e-8 * float(latents.square().mean()) if model.config.encoder == "custom" else COLLAPSED_BELOW
+    floor = 1e-8 * float(latents.square().mean()) if model.is_wrapped else COLLAPSED_BELOW
     directions = int((spectrum > NEGLIGIBLE * spectrum[0]).sum())
     needed = min(2, latents.shape[1], 2 if case.held.states is None else case.held.states.shape[1])
     if variance <= floor or directions < needed:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding, Verdict, skipped
-from plannable.model.errors import variances
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
-from plannable.training.table import affordable
+from plannable.model.dynamics import State
+from plannable.model.metrics import variances
+from plannable.model.table import affordable
+from plannable.world.world_model import WorldModel
 
 STATES = 32
 POSITIVE = 1e-10  # of the largest eigenvalue; float32 cannot tell less from zero

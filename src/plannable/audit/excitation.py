@@ -9,8 +9,8 @@ from torch import Tensor
 
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding
-from plannable.model.errors import LinearProbe
-from plannable.training.table import LatentTable
+from plannable.model.metrics import LinearProbe
+from plannable.model.table import LatentTable
 
 UNTRIED = 1e-3  # of the largest variance, with each dimension in units of its range
 FEATURES = 256  # random ones, which let the state explain a policy that is not linear

@@ -13,11 +13,12 @@ from plannable.audit.case import Case
 from plannable.audit.finding import Finding
 from plannable.audit.pools import Pool
 from plannable.audit.twists import Twist, plane_through, random_twist
-from plannable.planning.costs import Cost
+from plannable.heads.anchors import Anchors
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.sampling import CEM
 from plannable.policy.agent import Agent
 from plannable.runtime.errors import DistortedHandOff
+from plannable.tasks.observation import Cost
 
 BUDGETS = (1e-4, 1e-3, 1e-2, 1e-1)  # of displacement, as shares of E‖z‖²
 RIVALS = 8  # candidates of a problem. Among many more, some pair is always all but tied
@@ -51,7 +52,7 @@ def check_gauge(case: Case) -> Finding:
             f" It matters: a twist that keeps N(0, I) and displaces {smallest:.1g} of a latent's squared length "
             f"would flip the choice of the cost “{case.cost}” in the median problem."
         )
-    if "anchors" in model.fitted or model.config.encoder == "custom":
+    if Anchors in model.heads or model.is_wrapped:
         return Finding("gauge", "pass", f"The hand-off to the planner is sound.{stakes}", figures, plots=plots)
     summary = f"The model has no anchors to guard its networks.{stakes}"
     return Finding("gauge", "warn", summary, figures, "no anchors", "plannable fit MODEL DATA", plots=plots)

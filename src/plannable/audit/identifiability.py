@@ -6,7 +6,7 @@ from numpy.polynomial.hermite_e import hermeval
 
 from plannable.audit.case import Case
 from plannable.audit.finding import Evidence, Finding, skipped
-from plannable.model.errors import r_squared
+from plannable.model.metrics import r_squared
 
 ORDERS = (1, 2, 3)
 DECODABLE = 0.8

@@ -8,16 +8,15 @@ from jaxtyping import Float
 from scipy.stats import rankdata
 from torch import Tensor
 
-from plannable.model.memory import assign
-from plannable.model.routes import Routes
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
-from plannable.planning.costs import Cost
-from plannable.planning.planners import make_strategy
-from plannable.planning.problem import Candidates, Latents, one_hot_of
-from plannable.planning.proposals import propose
+from plannable.heads.memory import assign
+from plannable.heads.routes import Routes
+from plannable.model.dynamics import State
+from plannable.model.table import LatentTable, affordable
+from plannable.planning.problem import Candidates, one_hot_of
 from plannable.planning.sampling import CEM
-from plannable.training.table import LatentTable, affordable
+from plannable.planning.strategies import make_strategy, propose
+from plannable.tasks.observation import Cost, Latents
+from plannable.world.world_model import WorldModel
 
 PROBLEMS, CANDIDATES, LOGGED_CANDIDATES = 64, 96, 48
 LOGGED_CHUNKS = 3
@@ -77,7 +76,7 @@ def logged_pool(model: WorldModel, train: LatentTable, held: LatentTable) -> Poo
     block = model.action_block
     known, fresh = (table.latents if table.states is None else table.states for table in (train, held))
     known, fresh = (x / known.std(0).clamp_min(1e-3 * float(known.std(0).max()) + 1e-12) for x in (known, fresh))
-    routes = Routes.build(known, train.starts(1), block, lambda a, b: a.new_full((len(a),), block))
+    routes = Routes.build(Routes.Settings(), known, train.starts(1), block, lambda a, b: a.new_full((len(a),), block))
     cells = assign(known, routes.landmarks)
     fresh_cells = assign(fresh, routes.landmarks)
     origins = held.windows(1, 8 * problem_count(model))[:, 0]
@@ -93,6 +92,6 @@ def logged_pool(model: WorldModel, train: LatentTable, held: LatentTable) -> Poo
         return None
     truth = truth.where(is_reachable, truth[is_reachable].max() + block)[usable]
     windows = train.window(rows[usable], chunks)
-    state = State(train.latents[windows[..., :1]], train.chunks(windows[..., :0]))
+    state = model.begin(train.latents[windows[..., 0]])
     predicted = model.predict(state, train.chunks(windows))
     return Pool(held.latents[origins[usable]], held.latents[goals[usable]], predicted, truth.cpu().numpy(), "steps")

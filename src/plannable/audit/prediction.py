@@ -7,7 +7,8 @@ import torch
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding
 from plannable.data.alignment import STEPS_PER_EPISODE, check_alignment
-from plannable.model.errors import prediction_errors
+from plannable.heads.uncertainty import Uncertainty
+from plannable.model.metrics import prediction_errors
 
 POOR, WEAK = 0.75, 0.4  # of the error of "nothing changes"
 NO_BETTER = 0.9  # of the error under shuffled actions
@@ -19,10 +20,12 @@ def check_prediction(case: Case) -> Finding:
     errors = prediction_errors(case.model.predictor, held.latents[rows], held.chunks(rows[:, :-1]), case.probe, states)
     names = ("error", "shuffled_error", "error_by_chunk", "shuffled_by_chunk", "predicted_state_r2")
     figures, plots = {name: errors[name] for name in names if name in errors}, {}
-    if "uncertainty" in case.model.fitted:
+    if Uncertainty in case.model.heads:
         trace = case.model.trace(case.start, case.chunks)
-        figures["refused"] = float((trace.doubt[:, -1] > 1).float().mean())
-        plots["doubt"] = trace.doubt.clamp_max(1e9).quantile(trace.doubt.new_tensor([0.05, 0.5, 0.95]), 0).cpu().numpy()
+        figures["refused"] = float((trace.ood_score[:, -1] > 1).float().mean())
+        plots["ood_score"] = (
+            trace.ood_score.clamp_max(1e9).quantile(trace.ood_score.new_tensor([0.05, 0.5, 0.95]), 0).cpu().numpy()
+        )
     unsure = None if case.is_unseen else "that the model was not trained on these episodes"
     finding = partial(
         Finding,

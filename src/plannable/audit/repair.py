@@ -8,18 +8,18 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from plannable.model.anchors import probe_points
-from plannable.model.distances import DistanceHead
+from plannable.heads.anchors import probe_points
+from plannable.heads.distances import DistanceHead
+from plannable.heads.memory import Memory
 from plannable.model.layers import mlp
-from plannable.model.world_model import WorldModel
-from plannable.planning.costs import make_cost
+from plannable.model.trainer import Losses, Objective, Trainer
 from plannable.planning.guard import Chart, Similarity, check_networks
-from plannable.planning.planners import Planning, defaults
+from plannable.planning.strategies import Planning, defaults
 from plannable.policy.agent import Agent
 from plannable.runtime.errors import DistortedHandOff, require
-from plannable.runtime.progress import silent
-from plannable.training.budget import Budget
-from plannable.training.loop import Losses, Objective, Trainer
+from plannable.runtime.progress import Budget, silent
+from plannable.tasks.observation import make_cost
+from plannable.world.world_model import WorldModel
 
 STEPS, BATCH, ANCHORS = 1500, 1024, 32_768
 SHELLS = 256
@@ -96,7 +96,7 @@ def repair(
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         with torch.no_grad():
-            points = probe_points(model.part("memory"), ANCHORS)[: ANCHORS + ANCHORS // 8]
+            points = probe_points(model.heads[Memory], ANCHORS)[: ANCHORS + ANCHORS // 8]
             objective = _Realign(chart, points) if method == "realign" else _Refit(chart, points, model, cost)
         Trainer(objective, 3e-3, 0.0, 0).finish(Budget(STEPS), method, silent)
         left = float(objective.requires_grad_(False)()["unexplained"])

@@ -9,8 +9,8 @@ from torch import Tensor
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding, skipped
 from plannable.audit.identifiability import NO_STATE
-from plannable.model.errors import LinearProbe
-from plannable.planning.costs import Terminal
+from plannable.model.metrics import LinearProbe
+from plannable.tasks.observation import Terminal
 
 CLEARLY = 0.1  # of Spearman's correlation
 

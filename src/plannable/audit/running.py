@@ -18,12 +18,12 @@ from plannable.audit.rowspace import check_rowspace
 from plannable.audit.selection import check_selection
 from plannable.audit.straightness import check_straightness
 from plannable.data.corpus import Data
-from plannable.model.checkpoint import load
-from plannable.model.world_model import WorldModel
 from plannable.planning.guard import Chart
 from plannable.runtime.errors import DistortedHandOff
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
+from plannable.world.checkpoint import load
+from plannable.world.world_model import WorldModel
 
 CHECKS = (
     check_collapse,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from plannable.audit.case import Case
 from plannable.audit.finding import Finding, skipped
-from plannable.model.errors import LinearProbe, straightness
+from plannable.model.metrics import LinearProbe, straightness
 
 ZIGZAG = -0.2
 

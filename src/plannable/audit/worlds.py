@@ -12,13 +12,12 @@ from plannable.envs.registry import is_built_in, make_simulator, short_name
 from plannable.evaluation import replays, runner
 from plannable.evaluation.statistics import Estimate, rate
 from plannable.evaluation.suites import SUITES, Suite, make_suite
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
 from plannable.policy.agent import Agent
 from plannable.runtime.progress import silent
+from plannable.world.world_model import WorldModel
 
 GOALS = 32  # of a closed loop
-FOREIGN_GOALS = 12
+REPLAYED_GOALS = 12
 
 
 class World(Protocol):
@@ -71,13 +70,13 @@ class Replayed:
 
     @cached_property
     def replays(self) -> replays.Replays:
-        return replays.replays_for(self.model, self.env, self.suite_name, FOREIGN_GOALS, self.seed, silent)
+        return replays.replays_for(self.model, self.env, self.suite_name, REPLAYED_GOALS, self.seed, silent)
 
     def pool(self) -> Pool:
         """Each problem begins with as many idle chunks as fill the model's history."""
-        model, env, block = self.model, self.replays.env, self.model.action_block
-        idle = np.tile(replays.neutral_action(env), (block, 1)).astype(np.float32)
-        seeds = self.replays.suite.starts[:, 0].tolist()
+        model, env, block = self.model, self.replays.judge.env, self.model.action_block
+        idle = np.tile(runner.neutral_action(env.action_space), (block, 1)).astype(np.float32)
+        seeds = self.replays.starts[:, 0].tolist()
         waits = model.config.predictor.history - 1
         states = []
         for seed in seeds:
@@ -87,17 +86,16 @@ class Replayed:
                 env.follow(idle)
                 state = model.observe(state, idle, env.observation())
             states.append(state)
-        state = State(torch.stack([s.latents for s in states]), torch.stack([s.actions for s in states]))
-        goal = torch.stack([model.encode(goal).latent for goal in self.replays.goals])
+        state = states[0].map(lambda *each: torch.stack(each), *states[1:])
+        goal = torch.stack([model.encode(goal).latent for goal in self.replays.observations])
         candidates = draw_candidates(model, state, goal, self.seed)[:, :32]
         truth = np.empty(candidates.shape[:2])
         for problem, sample in np.ndindex(truth.shape):
             env.reset(seeds[problem])
             plan = model.codec.to_raw(candidates[problem, sample]).cpu().numpy()
             env.follow(np.concatenate([np.tile(idle, (waits, 1)), plan]))
-            target = self.replays.goals[problem]
-            truth[problem, sample] = replays.distance(env.observation(), target, self.replays.scale)
+            truth[problem, sample] = self.replays.judge.distance(self.replays.targets[problem])
         return Pool(state.latent, goal, model.predict(state, candidates), truth, "goal radii")
 
     def success(self, agent: Agent) -> Estimate:
-        return rate(self.replays.run(replays.driving(agent)).success)
+        return rate(runner.run(self.replays, runner.observing(agent)).success)

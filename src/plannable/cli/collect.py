@@ -55,8 +55,8 @@ class Collect(Command):
             require(isinstance(make_simulator(env), PushT), "--demos is for pusht.")
             env = PushT(Demonstrations.of(logged_motion(self.demos)))
         if self.explore:
-            from plannable.model.checkpoint import load
             from plannable.policy.exploring import exploring
+            from plannable.world.checkpoint import load
 
             script = exploring(load(self.explore), make_simulator(env))
         return collect(

@@ -9,18 +9,12 @@ from typing import Any
 
 import tyro
 
-from plannable.cli.audit import Audit
 from plannable.cli.collect import Collect
 from plannable.cli.command import Command
-from plannable.cli.demo import Demo
-from plannable.cli.evaluate import Evaluate
-from plannable.cli.exporting import Export
-from plannable.cli.fit import Fit
-from plannable.cli.importing import Import
-from plannable.cli.inspecting import Inspect
-from plannable.cli.serve import Serve
-from plannable.cli.token import Token
-from plannable.cli.train import Train
+from plannable.cli.datasets import Export, Import, Inspect
+from plannable.cli.models import Evaluate, Fit, Train
+from plannable.cli.reports import Audit, Demo
+from plannable.cli.serve import Serve, Token
 from plannable.runtime.errors import PlannableError, is_out_of_memory
 
 COMMANDS: dict[str, Any] = {
@@ -56,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         command = parse(arguments)
         from plannable.cli.progress import progress_display
-        from plannable.runtime.allocator import keep_freed_memory
+        from plannable.runtime.process import keep_freed_memory
 
         if arguments is None:  # the process is ours
             keep_freed_memory()

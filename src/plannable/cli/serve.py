@@ -1,13 +1,15 @@
+"""The commands of a server: serve and token."""
+
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tyro.conf import Positional
 
-from plannable.cli.command import Command, Device, Output
+from plannable.cli.command import Command, Device, Output, Overwrite
 from plannable.runtime.errors import optional_import
 from plannable.runtime.progress import Progress
-from plannable.service.limits import Limits
+from plannable.service.access import Limits
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Serve(Command):
         server = optional_import("plannable.service.server", "serve")
         server.check_address(self.host, self.port, self.tokens)
 
-        from plannable.loop.fleet import Fleet
+        from plannable.fleet.fleet import Fleet
 
         with Fleet(self.model, self.folder, trusted=self.trust, device=self.device) as fleet:
             try:
@@ -51,3 +53,23 @@ class Serve(Command):
 
 def _announce(url: str) -> None:
     print(f"Serving on {url}", file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Token(Command):
+    """Make a contributor's token for `serve`."""
+
+    name: Positional[str]
+    tokens: Path
+    """The file to add it to. A server reads it when it starts."""
+    may_update: bool = False
+    """Also allow updating, rolling back and excluding."""
+    overwrite: Overwrite = False
+
+    def run(self, progress: Progress) -> Output:
+        from plannable.service.access import issue_token
+
+        return {"name": self.name, "token": issue_token(self.tokens, self.name, self.may_update, self.overwrite)}
+
+    def summarise(self, output: Output) -> str:
+        return output["token"]

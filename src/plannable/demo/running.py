@@ -5,18 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from plannable.audit.running import run_audit
-from plannable.demo import dose, pusht, tworoom
+from plannable.demo.studies import DEMOS
 from plannable.envs.collection import collect
 from plannable.report.audit import audit_sections, headline
+from plannable.report.figures import training_section
 from plannable.report.page import write_report
-from plannable.report.training import training_section
 from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.files import DATASET, MODEL, StrPath, check_free, check_no_file, write_json
 from plannable.runtime.progress import Progress, silent
 from plannable.training.train import train
-
-DEMOS = {"tworoom": tworoom, "pusht": pusht, "dose": dose}
 
 
 def run_demo(
@@ -31,11 +29,11 @@ def run_demo(
     device: str = "auto",
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    demo, out = DEMOS[env], Path(out)
+    (make_setup, make_study), out = DEMOS[env], Path(out)
     report, results = out / "report.html", out / "results.json"
     require_positive(scale=scale)
     require(demos is None or env == "pusht", "Only the pusht demo takes --demos.")
-    setup = demo.setup(pick_device(device), scale, demos)
+    setup = make_setup(pick_device(device), scale, demos)
     config = replace(setup.training, seed=seed)
     if minutes is not None:
         config = replace(config, steps=None, minutes=minutes)
@@ -47,7 +45,7 @@ def run_demo(
     episodes = max(10, setup.episodes)
     data = collect(setup.simulator, out / "data", episodes, seed=seed, overwrite=overwrite, progress=progress)
     model = train(data, out / "model", config, overwrite=overwrite, device=device, progress=progress)
-    study = demo.study(model, scale, demos, progress)
+    study = make_study(model, scale, demos, progress)
     audit = run_audit(model, data, env=env, seed=seed, progress=progress)
     summary = [*study.summary, f"The audit: {headline(audit)[0]}"]
     found = {**study.results, **audit.to_json()}

@@ -13,13 +13,13 @@ from plannable.data.images import MAX_STORED_SIZE
 from plannable.data.schema import ActionDimension, Schema
 from plannable.data.store import Dataset
 from plannable.data.writing import store_episodes
-from plannable.envs.foreign import ForeignEnv, Observe, Policy
+from plannable.envs.gymnasium_env import GymnasiumEnv, Observe, Policy
 from plannable.envs.registry import is_built_in, make_simulator
 from plannable.envs.simulator import Behaviour, Simulator, SimulatorEnv
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.files import StrPath
+from plannable.runtime.process import mapped, worker_count
 from plannable.runtime.progress import Progress, silent
-from plannable.runtime.workers import mapped, worker_count
 
 BATCH = 256
 MAX_STEPS = 100_000
@@ -67,15 +67,15 @@ def collect(
         if policy is None:
             stream = _scripted(simulator, script, episodes, steps, size, seed)
         else:
-            single = ForeignEnv(SimulatorEnv(simulator, size, None), None, size, {})
+            single = GymnasiumEnv(SimulatorEnv(simulator, size, None), None, size, {})
             stream = (_renamed(single.episode(steps, s, policy), simulator.modality) for s in _seeds(seed, episodes))
     else:
-        make = partial(ForeignEnv, env, observe, image_size or FOREIGN_SIZE, options or {})
+        make = partial(GymnasiumEnv, env, observe, image_size or FOREIGN_SIZE, options or {})
         example = make()
         space, named = example.action_space, Schema(unused=tuple(example.unused))
         origin = origin | {"env": example.name, "options": dict(options or {})}
         origin["history"] = FOREIGN_HISTORY if example.observe == "pixels" else 1
-        origin |= {} if policy else {"effort": example.effort}
+        origin |= {} if policy else {"action_scale": example.action_scale}
         own = cache(make)  # each process makes one, with a renderer of its own
         forks = isinstance(env, str) and policy is None
         stream = mapped(lambda s: own().episode(steps or FOREIGN_STEPS, s, policy), _seeds(seed, episodes), forks)

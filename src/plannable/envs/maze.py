@@ -7,8 +7,7 @@ from jaxtyping import Bool, Float
 from scipy import ndimage, sparse, spatial
 
 from plannable.envs.simulator import Actions, Behaviour, SimulatorEnv, States
-from plannable.envs.spot import SIZE, SpotRenderer
-from plannable.envs.tworoom import SPEED, TwoRoom
+from plannable.envs.tworoom import SIZE, SPEED, SpotRenderer, TwoRoom
 
 LINES = (6, 77, 147, 218)  # the middles of the walls, on both axes
 HALF_WALL, HALF_DOOR, CLEARANCE = 3, 16, 7  # the spot's centre keeps this far from any wall

@@ -12,19 +12,18 @@ from plannable.data.importing import logged_motion
 from plannable.data.store import MANIFEST
 from plannable.envs.registry import is_built_in
 from plannable.evaluation import runner
-from plannable.evaluation.replays import driving, replays_for
+from plannable.evaluation.oracle import tworoom_oracle
+from plannable.evaluation.replays import replays_for
 from plannable.evaluation.runner import Outcome
 from plannable.evaluation.statistics import Estimate, paired_difference, rate
 from plannable.evaluation.suites import Suite, make_suite
-from plannable.model.checkpoint import load
-from plannable.model.world_model import WorldModel
-from plannable.planning.mcts import MCTS
-from plannable.planning.planners import Planning, Strategy, make_strategy
-from plannable.planning.sampling import SamplingPlanner
+from plannable.planning.strategies import Planning
 from plannable.policy.agent import Agent
-from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
+from plannable.world.checkpoint import load
+from plannable.world.world_model import WorldModel
 
 ORACLE = "oracle"
 
@@ -84,23 +83,15 @@ def evaluate(
         require(cost is planner is risk is None, "An agent has its own cost, planner and risk.")
     elif not isinstance(model, WorldModel):
         model = load(model, device)
-    if not (isinstance(env, str) and is_built_in(env)):
-        require(data is None, "Only a built-in environment can be set to the states of --data.")
-        agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
-        replays = replays_for(agent.model, env, suite, 100 if goals is None else goals, seed, progress)
-        outcome = replays.run(driving(agent), f"{suite} with {agent.cost_name}", progress)
-        baselines = {"random": replays.run(replays.random_actions), "do_nothing": replays.run(replays.do_nothing)}
-        return Result(replays.suite, agent.cost_name, repr(agent.strategy), outcome, baselines)
     world_model = model.model if isinstance(model, Agent) else model
-    trained_on = [key for name in ("train_keys", "train_motions") for key in world_model.record.get(name, ())]
-    tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, set(trained_on)))
+    if isinstance(env, str) and is_built_in(env):
+        trained_on = {key for name in ("train_keys", "train_motions") for key in world_model.record.get(name, ())}
+        tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, trained_on))
+    else:
+        require(data is None, "Only a built-in environment can be set to the states of --data.")
+        tasks = replays_for(world_model, env, suite, 100 if goals is None else goals, seed, progress)
     if cost == ORACLE:
-        require(tasks.env == "tworoom", "Only tworoom has an oracle.")
-        search = make_strategy(planner or "cem", world_model).search
-        if not isinstance(search, SamplingPlanner | MCTS):
-            raise PlannableError("The oracle needs cem, icem, mppi or mcts.")
-        strategy = Strategy(search)
-        controller = runner.tworoom_oracle(search, world_model.action_block)
+        controller, strategy = tworoom_oracle(planner, world_model, tasks.env)
     else:
         agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
         cost, strategy, controller = agent.cost_name, agent.strategy, runner.observing(agent)

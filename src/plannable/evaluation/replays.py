@@ -1,67 +1,96 @@
 """Goals for an environment that cannot be set to a state: reset it with a seed, and replay random actions.
 
-Nothing is known of the task, so a goal is reached when the observation is as good as the goal's.
+Success is the environment's own signal if it gives one for any goal. Otherwise it is the distance between states.
+Only an environment that has no state at all is judged by its pictures.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from plannable.data.images import shrink
-from plannable.envs.foreign import ForeignEnv, Observe
-from plannable.evaluation.runner import Outcome
-from plannable.evaluation.suites import Suite, checked_count, goal_offset
-from plannable.model.world_model import WorldModel
-from plannable.policy.agent import Agent
-from plannable.runtime.errors import require
-from plannable.runtime.progress import Progress, silent
+from plannable.data.observations import Observation
+from plannable.envs.gymnasium_env import GymnasiumEnv, Observe
+from plannable.envs.simulator import Actions
+from plannable.evaluation.runner import do_nothing, run
+from plannable.evaluation.suites import Runs, Suite, checked_count, goal_offset
+from plannable.runtime.errors import PlannableError, require
+from plannable.runtime.progress import Progress
+from plannable.world.world_model import WorldModel
 
 TOLERANCE = 0.1  # of the median squared distance from a start to its goal
 PILOTS = 24  # replays that measure that median
 COMPARED_SIZE = 24  # pixels, few enough that near misses are near
 TRIES_PER_GOAL = 20
 
-Observation = Mapping[str, np.ndarray]
-Driver = Callable[[Observation, int], Callable[[Observation], np.ndarray]]
-"""From a goal and the run's number, the function that acts."""
+Values = Float[np.ndarray, "values"]
 
 
 @dataclass(frozen=True)
-class Replays:
-    env: ForeignEnv
-    suite: Suite  # whose starts are seeds, and whose goals are the states that were reached
-    goals: list[Observation]
-    scale: Float[np.ndarray, "features"]  # under which a squared distance below 1 has reached a goal
+class Judge:
+    env: GymnasiumEnv
+    scale: Values  # under which a distance below 1 has reached a goal
+    uses_reward: bool  # whether the environment's `compute_reward` says when
 
-    def run(self, driver: Driver, task: str = "evaluate", progress: Progress = silent) -> Outcome:
-        runs = []
-        for index, (seed, goal) in enumerate(zip(self.suite.starts[:, 0].tolist(), self.goals, strict=True)):
-            runs.append(_attempt(self.env, seed, goal, self.suite.budgets[index], driver(goal, index), self.scale))
-            progress(task, (index + 1) / len(self.goals), f"{sum(reached for reached, _ in runs)} reached")
-        success, steps = map(np.array, zip(*runs, strict=True))
-        return Outcome(success, steps, np.empty((len(runs), 0, 0)))
+    def distance(self, goal: Values) -> float:
+        return float(np.linalg.norm((_judged_values(self.env) - goal) * self.scale))
 
-    def random_actions(self, goal: Observation, run: int) -> Callable[[Observation], np.ndarray]:
-        """Held as the goals' own were, which makes a stronger baseline than white noise."""
-        actions = iter(
-            self.env.random_actions(self.suite.budgets[run], np.random.default_rng([self.suite.seed, run, 1]))
-        )
-        return lambda observation: next(actions)
+    def has_reached(self, goal: Values) -> bool:
+        if self.uses_reward:
+            return self.env.reward_for(_judged_values(self.env), goal) >= self.env.reward_for(goal, goal)
+        return self.distance(goal) < 1
 
-    def do_nothing(self, goal: Observation, run: int) -> Callable[[Observation], np.ndarray]:
-        return lambda observation: neutral_action(self.env)
+    @classmethod
+    def of(cls, env: GymnasiumEnv, paths: Sequence[Float[np.ndarray, "steps values"]]) -> "Judge":
+        """A goal picture shows no velocity, so for a model that sees only pictures, velocities do not count."""
+        starts, ends = (np.stack([path[side] for path in paths]) for side in (0, -1))
+        spread, has_goals = np.concatenate([starts, ends]).std(0), env.achieved_goal() is not None
+        scale = 1 / np.where(spread > 0, spread, np.inf) if env.state() is not None else np.ones_like(spread)
+        if env.observe == "pixels" and env.state() is not None and not has_goals:
+            scale = scale * ~_are_velocities(paths)
+        scale = scale / np.sqrt(TOLERANCE * np.median(np.square((ends - starts) * scale).sum(1)) + 1e-12)
+        rewards = {env.reward_for(x, path[-1]) for path in paths for x in path} if has_goals else ()
+        return cls(env, scale, uses_reward=len(rewards) == 2)  # A dense reward has no threshold.
 
 
-def driving(agent: Agent) -> Driver:
-    def start(goal: Observation, run: int) -> Callable[[Observation], np.ndarray]:
-        agent.reset(goal)
-        return lambda observation: np.atleast_1d(agent.act(observation))
+@dataclass(frozen=True)
+class Replays(Suite):
+    """Its starts are seeds, and its goals are the states that were reached."""
 
-    return start
+    judge: Judge
+    targets: Sequence[Values]
+    observations: Sequence[Mapping[str, np.ndarray]]  # of the goals
+
+    def batches(self) -> Iterator[Runs]:
+        return (_Run(self, index) for index in range(len(self)))
+
+
+class _Run:
+    """One attempt, as a batch of one, since there may be only one copy of the environment."""
+
+    def __init__(self, suite: Replays, index: int) -> None:
+        self._suite, self._index, self._env = suite, index, suite.judge.env
+        self.space, self.budgets, self.states = self._env.action_space, suite.budgets[index, None], np.empty((1, 0))
+        # These are held as the goals' own were, which makes a stronger baseline than white noise.
+        self._random = iter(self._env.random_actions(self.budgets[0], np.random.default_rng([suite.seed, index, 1])))
+        self._env.reset(int(suite.starts[index, 0]))
+
+    def observe_goals(self, model: WorldModel) -> Observation:
+        return {name: x[None] for name, x in self._suite.observations[self._index].items()}
+
+    def observe(self, model: WorldModel, rows: Bool[np.ndarray, "n"]) -> Observation:
+        return {name: x[None] for name, x in self._env.observation().items()}
+
+    def random_actions(self) -> Actions:
+        return next(self._random)[None]
+
+    def step(self, actions: Actions) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+        ended = self._env.step(actions[0])
+        return np.array([self._suite.judge.has_reached(self._suite.targets[self._index])]), np.array([ended])
 
 
 def replays_for(
@@ -71,13 +100,13 @@ def replays_for(
     config, steps = model.config, goal_offset(suite)
     sizes = [shape[0] for name, shape in config.modalities.items() if config.kind(name) == "image"]
     observe: Observe = "both" if sizes and config.sensors else "pixels" if sizes else "vector"
-    foreign = ForeignEnv(env, observe, max(sizes, default=0), _recorded_options(model, env))
-    require(steps, f"{foreign.name} has no suite '{suite}'. Its suites are goN, such as go25.")
+    made = GymnasiumEnv(env, observe, max(sizes, default=0), _recorded_options(model, env))
+    require(steps, f"{made.name} has no suite '{suite}'. Its suites are goN, such as go25.")
     require(
-        foreign.action_space.width == config.action_width and foreign.action_space.choices == model.codec.space.choices,
-        f"The model's actions do not fit those of {foreign.name}. Choose the environment that it was trained on.",
+        made.action_space.width == config.action_width and made.action_space.choices == model.codec.space.choices,
+        f"The model's actions do not fit those of {made.name}. Choose the environment that it was trained on.",
     )
-    return _make_replays(foreign, suite, steps, checked_count(goals, seed), seed, progress)
+    return _make_replays(made, suite, steps, checked_count(goals, seed), seed, progress)
 
 
 def _recorded_options(model: WorldModel, env: str | gym.Env) -> Mapping[str, Any]:
@@ -87,73 +116,63 @@ def _recorded_options(model: WorldModel, env: str | gym.Env) -> Mapping[str, Any
     return next((options for known, options in recorded.items() if name in (known, known.rpartition("-v")[0])), {})
 
 
-def _make_replays(env: ForeignEnv, name: str, steps: int, count: int, seed: int, progress: Progress) -> Replays:
-    """Goals that doing nothing would reach are left out."""
+def _make_replays(env: GymnasiumEnv, name: str, steps: int, count: int, seed: int, progress: Progress) -> Replays:
+    """Goals that are met at the start, or that doing nothing would reach, are left out."""
     rng = np.random.default_rng([seed, *name.encode()])
-    pilots = [pair for _ in range(PILOTS) if (pair := _replay(env, int(rng.integers(2**31, 2**32)), steps))]
+    pilots = [path for _ in range(PILOTS) if (path := _replay(env, int(rng.integers(2**31, 2**32)), steps)) is not None]
     require(len(pilots) > 1, f"Random actions end {env.name} within {steps} steps. Choose a shorter suite.")
-    starts, ends = (np.stack([_features(pair[side]) for pair in pilots]) for side in (0, 1))
-    spread = np.concatenate([starts, ends]).std(0)
-    scale = 1 / np.where(spread > 0, spread, np.inf) if env.observe != "pixels" else np.ones_like(spread)
-    scale = scale / np.sqrt(TOLERANCE * np.median(np.square((ends - starts) * scale).sum(1)) + 1e-12)
-    seeds, states, goals = [], [], []
+    judge, found = Judge.of(env, pilots), []
+
+    def suite_of(goals: list[tuple[Any, ...]]) -> Replays:
+        seeds, states, targets, seen = zip(*goals, strict=True)
+        budgets = np.full(len(goals), 2 * steps)
+        return Replays(env.name, name, seed, np.array(seeds)[:, None], np.array(states), budgets, judge, targets, seen)
+
     for _ in range(TRIES_PER_GOAL * count):
-        start = int(rng.integers(2**31, 2**32))
-        if (pair := _replay(env, start, steps)) is None:
+        if (path := _replay(env, start := int(rng.integers(2**31, 2**32)), steps)) is None:
             continue
-        state, idle = env.state(), lambda observation: neutral_action(env)
-        if distance(*pair, scale) >= 1 and not _attempt(env, start, pair[1], 2 * steps, idle, scale)[0]:
-            seeds.append([start])
-            states.append(np.empty(0) if state is None else state)
-            goals.append(pair[1])
-            progress("make goals", len(goals) / count, f"{len(goals)} goals")
-        if len(goals) == count:
-            break
-    require(len(goals) == count, f"In {env.name}, doing nothing reaches nearly all that {steps} random steps do.")
-    suite = Suite(env.name, name, seed, np.array(seeds), np.array(states), np.full(count, 2 * steps))
-    return Replays(env, suite, goals, scale)
+        goal = start, np.empty(0) if (state := env.state()) is None else state, path[-1], env.observation()
+        env.reset(start)
+        if not judge.has_reached(path[-1]) and not run(suite_of([goal]), do_nothing).success[0]:
+            found.append(goal)
+            progress("make goals", len(found) / count, f"{len(found)} goals")
+        if len(found) == count:
+            return suite_of(found)
+    raise PlannableError(f"In {env.name}, doing nothing reaches nearly all that {steps} random steps do.")
 
 
-def _replay(env: ForeignEnv, seed: int, steps: int) -> tuple[Observation, Observation] | None:
-    """The first and the last observation, unless the episode ends."""
+def _replay(env: GymnasiumEnv, seed: int, steps: int) -> Float[np.ndarray, "steps+1 values"] | None:
+    """Return the judged values along the way, unless the episode ends."""
     actions = env.random_actions(steps, np.random.default_rng(seed))
     env.reset(seed)
-    start, ended = env.observation(), env.follow(actions)
-    return None if ended else (start, env.observation())
+    path = [_judged_values(env)]
+    for action in actions:
+        if env.step(action):
+            return None
+        path.append(_judged_values(env))
+    return np.array(path)
 
 
-def _attempt(
-    env: ForeignEnv,
-    seed: int,
-    goal: Observation,
-    budget: int,
-    act: Callable[[Observation], np.ndarray],
-    scale: np.ndarray,
-) -> tuple[bool, int]:
-    env.reset(seed)
-    observation = env.observation()
-    for step in range(1, budget + 1):
-        ended, observation = env.step(act(observation)), env.observation()
-        if distance(observation, goal, scale) < 1:
-            return True, step
-        if ended:
-            break
-    return False, budget
-
-
-def distance(observation: Observation, goal: Observation, scale: np.ndarray) -> float:
-    """In units of the radius within which a goal is reached."""
-    return float(np.linalg.norm((_features(observation) - _features(goal)) * scale))
-
-
-def _features(observation: Observation) -> Float[np.ndarray, "features"]:
-    vectors = [values for values in observation.values() if values.ndim == 1]
+def _judged_values(env: GymnasiumEnv) -> Values:
+    if (values := env.achieved_goal()) is not None or (values := env.state()) is not None:
+        return values
     return np.concatenate(
-        vectors or [shrink(x[None], COMPARED_SIZE).ravel().astype(np.float32) for x in observation.values()]
+        [shrink(x[None], COMPARED_SIZE).ravel().astype(np.float32) for x in env.observation().values()]
     )
 
 
-def neutral_action(env: ForeignEnv) -> np.ndarray:
-    """Zero if it is allowed, or the middle choice."""
-    space = env.action_space
-    return np.array([space.choices // 2]) if space.choices else np.clip(0.0, space.low, space.high)
+def _are_velocities(paths: Sequence[Float[np.ndarray, "steps values"]]) -> Bool[np.ndarray, "values"]:
+    """Find the values that the changes of the others explain.
+
+    Products of a value and a change count too, since an angle's rate is such a sum over its sine and cosine.
+    """
+    values = np.concatenate([(x[1:] + x[:-1]) / 2 for x in paths]).astype(np.float64)
+    changes, width = np.concatenate([np.diff(x, axis=0) for x in paths]), values.shape[1]
+    found = np.zeros(width, bool)
+    for index in range(width) if 1 < width < len(values) / 4 else ():
+        others, moves = (np.delete(x, index, 1) for x in (values, changes))
+        others = others if width**2 < len(values) / 4 else others[:, :0]
+        terms = np.c_[moves, (others[:, :, None] * moves[:, None]).reshape(len(moves), -1)]
+        missed = values[:, index] - terms @ np.linalg.lstsq(terms, values[:, index])[0]
+        found[index] = np.square(missed).mean() < 0.1 * values[:, index].var()
+    return found if 2 * found.sum() <= width + 1 else np.zeros(width, bool)

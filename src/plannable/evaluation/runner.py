@@ -1,26 +1,20 @@
-"""Run a controller on every goal of a suite at once, in closed loop."""
+"""The one closed loop, which runs a controller on every goal of a suite in a built-in or a Gymnasium environment."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
 
-from plannable.envs.registry import make_simulator
-from plannable.envs.simulator import Actions, Simulator, States
-from plannable.envs.tworoom import route_length
-from plannable.evaluation.suites import Suite
-from plannable.planning.costs import AlongPlan
-from plannable.planning.problem import Planner, Problem
+from plannable.data.episode import ActionSpace
+from plannable.envs.simulator import Actions
+from plannable.evaluation.suites import Runs, Suite
 from plannable.policy.agent import Agent
 from plannable.runtime.progress import Progress, silent
 
-Act = Callable[[States, Bool[np.ndarray, "n"]], Actions]
-"""From the states, and which of the runs still count, to actions."""
-Controller = Callable[[Simulator, States, np.random.Generator], Act]
-"""From a simulator and the goals, the function that acts."""
+Act = Callable[[Bool[np.ndarray, "n"]], Actions]
+"""From which of the runs still count, to actions."""
+Controller = Callable[[Runs], Act]
 
 
 @dataclass(frozen=True)
@@ -31,36 +25,36 @@ class Outcome:
 
 
 def run(suite: Suite, controller: Controller, task: str = "evaluate", progress: Progress = silent) -> Outcome:
-    simulator, rng = make_simulator(suite.env), np.random.default_rng(suite.seed)
-    act = controller(simulator, suite.goals, np.random.default_rng([suite.seed, 1]))
-    states, paths = suite.starts, [suite.starts]
-    success = np.zeros(len(suite), bool)
-    steps = np.zeros(len(suite), int)
-    budget = suite.budgets.max()
-    while not (over := success | (steps == suite.budgets)).all():
-        progress(task, steps.max() / budget, f"{success.sum()} reached")
-        states = simulator.step(states, act(states, ~over), rng)  # finished runs go on unrecorded
-        steps += ~over
-        success |= ~over & simulator.reached(states, suite.goals)
-        paths.append(np.where(over[:, None], paths[-1], states))
+    success, steps, paths, first = np.zeros(len(suite), bool), np.zeros(len(suite), int), [], 0
+    for runs in suite.batches():
+        rows = slice(first, first := first + len(runs.budgets))
+        act, path, live = controller(runs), [runs.states], np.ones(len(runs.budgets), bool)
+        while live.any():
+            done = rows.start + len(live) * steps[rows].max() / runs.budgets.max()
+            progress(task, done / len(suite), f"{success.sum()} reached")
+            reached, ended = runs.step(act(live))  # Finished runs go on unrecorded.
+            steps[rows] += live
+            success[rows] |= live & reached
+            path.append(np.where(live[:, None], runs.states, path[-1]))
+            live = live & ~reached & ~ended & (steps[rows] < runs.budgets)
+        paths.append(np.stack(path + path[-1:] * (suite.budgets.max() + 1 - len(path)), 1))
     progress(task, 1.0, f"{success.sum()} reached")
-    return Outcome(success, steps, np.stack(paths, 1))
+    return Outcome(success, np.where(success, steps, suite.budgets), np.concatenate(paths)[:, : steps.max() + 1])
 
 
 def observing(agent: Agent) -> Controller:
-    """The agent, which gets observations and nothing else. Frames are drawn at the size that it resizes to."""
+    """The agent gets observations and nothing else."""
 
-    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
-        size = simulator.size_for(agent.model.config.modalities, agent.model.config.action_width)
-        agent.reset(simulator.observe(goals, size, rng))
-        driven = np.ones(len(goals), bool)
+    def start(runs: Runs) -> Act:
+        agent.reset(runs.observe_goals(agent.model))
+        driven = np.ones(len(runs.budgets), bool)
 
-        def act(states: States, live: np.ndarray) -> Actions:
+        def act(live: np.ndarray) -> Actions:
             if agent.model.device.type == "cpu":  # on a GPU, a graph of one shape is worth more
                 agent.narrow(live[driven])
                 driven[:] = live
-            actions = np.zeros((len(states), len(simulator.action_space.low)), np.float32)
-            actions[driven] = agent.act(simulator.observe(states[driven], size, rng))
+            actions = np.zeros((len(live), len(agent.model.codec.space.low)), np.float32)
+            actions[driven] = agent.act(runs.observe(agent.model, driven)).reshape(driven.sum(), -1)
             return actions
 
         return act
@@ -68,37 +62,14 @@ def observing(agent: Agent) -> Controller:
     return start
 
 
-def random_actions(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
-    space = simulator.action_space
-    return lambda states, live: rng.uniform(space.low, space.high, (len(states), len(space.low)))
+def random_actions(runs: Runs) -> Act:
+    return lambda live: runs.random_actions()
 
 
-def do_nothing(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
-    return lambda states, live: np.zeros((len(states), len(simulator.action_space.low)))
+def do_nothing(runs: Runs) -> Act:
+    return lambda live: np.tile(neutral_action(runs.space), (len(live), 1))
 
 
-def tworoom_oracle(planner: Planner, block: int) -> Controller:
-    """The same search, on the true simulator with the true route length: what a perfect model would reach."""
-
-    def start(simulator: Simulator, goals: States, rng: np.random.Generator) -> Act:
-        generator = torch.Generator().manual_seed(0)
-        queue: list[Tensor] = []
-
-        def dynamics(start: tuple[Tensor, ...], chunks: Tensor) -> Tensor:
-            states, path = start[0].repeat_interleave(chunks.shape[1], 0).numpy(), []
-            for actions in chunks.reshape(len(states), -1, 2).unbind(1):
-                path.append(states := simulator.step(states, actions.numpy(), rng))
-            return torch.from_numpy(np.stack(path[block - 1 :: block], 1)).unflatten(0, chunks.shape[:2])
-
-        cost = AlongPlan(lambda states, goal: torch.from_numpy(route_length(states.numpy(), goal.numpy())))
-
-        def act(states: States, live: np.ndarray) -> Actions:
-            if not queue:
-                bound = torch.ones(2)
-                problem = Problem((torch.tensor(states),), torch.tensor(goals), dynamics, cost, -bound, bound, block)
-                queue.extend(planner.plan(problem, generator).actions[:, 0].unflatten(1, (block, 2)).unbind(1))
-            return queue.pop(0).numpy()
-
-        return act
-
-    return start
+def neutral_action(space: ActionSpace) -> np.ndarray:
+    """It is zero if that is allowed, or the middle choice."""
+    return np.array([space.choices // 2]) if space.choices else np.clip(0.0, space.low, space.high)

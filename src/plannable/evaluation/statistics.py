@@ -20,7 +20,7 @@ class Estimate:
 
 
 def rate(outcomes: Bool[np.ndarray, "n"]) -> Estimate:
-    """Wilson's score interval, which stays honest at 0% and 100%."""
+    """It is the score interval of Wilson (1927), which stays honest at 0% and 100%."""
     n, p = len(outcomes), float(np.mean(outcomes))
     centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
     half = Z * math.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
@@ -28,7 +28,7 @@ def rate(outcomes: Bool[np.ndarray, "n"]) -> Estimate:
 
 
 def paired_difference(first: Bool[np.ndarray, "n"], second: Bool[np.ndarray, "n"]) -> Estimate:
-    """The first rate minus the second. Newcombe's method combines their Wilson intervals and correlation."""
+    """Take the second rate from the first. The method of Newcombe (1998) combines their intervals and correlation."""
     a, b = rate(first), rate(second)
     phi = float(np.corrcoef(first, second)[0, 1]) if first.std() and second.std() else 0.0
 

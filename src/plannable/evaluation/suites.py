@@ -1,25 +1,69 @@
 """Seeded sets of starts and goals. None holds a goal that is solved at its start."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from plannable.data.episode import Episode
+from plannable.data.episode import ActionSpace, Episode
+from plannable.data.observations import Observation
 from plannable.envs.cliff import PIT_FROM, PIT_TO, PIT_TOP
 from plannable.envs.collection import play
 from plannable.envs.maze import route_steps
 from plannable.envs.registry import make_simulator, short_name
-from plannable.envs.simulator import Simulator, States
+from plannable.envs.simulator import Actions, Simulator, States
 from plannable.envs.tworoom import GOAL_RADIUS, SPEED, WALL, route_length
 from plannable.model.config import MAX_CHUNKS
 from plannable.runtime.errors import require, require_positive
+from plannable.world.world_model import WorldModel
 
 MAX_GOALS = 10_000
 Accept = Callable[[States, States], Bool[np.ndarray, "n"]]
+
+
+class Runs(Protocol):
+    """A batch of attempts at goals, whose environments step together."""
+
+    space: ActionSpace
+    budgets: Int[np.ndarray, "n"]
+    states: States
+
+    def observe_goals(self, model: WorldModel) -> Observation: ...
+
+    def observe(self, model: WorldModel, rows: Bool[np.ndarray, "n"]) -> Observation: ...
+
+    def random_actions(self) -> Actions: ...
+
+    def step(self, actions: Actions) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+        """Say which have reached their goals, by their true states, and which have ended."""
+
+
+class SimulatedRuns:
+    def __init__(self, suite: "Suite") -> None:
+        self.simulator, self.states, self.goals = make_simulator(suite.env), suite.starts, suite.goals
+        self.space, self.budgets = self.simulator.action_space, suite.budgets
+        self._world, self.rng = np.random.default_rng(suite.seed), np.random.default_rng([suite.seed, 1])
+
+    def observe_goals(self, model: WorldModel) -> Observation:
+        return self._seen(model, self.goals)
+
+    def observe(self, model: WorldModel, rows: Bool[np.ndarray, "n"]) -> Observation:
+        return self._seen(model, self.states[rows])
+
+    def random_actions(self) -> Actions:
+        return self.rng.uniform(self.space.low, self.space.high, (len(self.states), len(self.space.low)))
+
+    def step(self, actions: Actions) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+        self.states = self.simulator.step(self.states, actions, self._world)
+        return self.simulator.reached(self.states, self.goals), np.zeros(len(actions), bool)
+
+    def _seen(self, model: WorldModel, states: States) -> Observation:
+        """Frames are drawn at the size that the model resizes to."""
+        size = self.simulator.size_for(model.config.modalities, model.config.action_width)
+        return self.simulator.observe(states, size, self.rng)
 
 
 @dataclass(frozen=True)
@@ -34,11 +78,15 @@ class Suite:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def first(self, count: int) -> "Suite":
+    def batches(self) -> Iterator[Runs]:
+        yield SimulatedRuns(self)
+
+    def first(self, count: int) -> Self:
         return replace(self, starts=self.starts[:count], goals=self.goals[:count], budgets=self.budgets[:count])
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
+        saved = {name: getattr(self, name) for name in Suite.__annotations__}
+        return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in saved.items()}
 
 
 def _detour(starts: States, goals: States) -> np.ndarray:

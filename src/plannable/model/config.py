@@ -1,28 +1,13 @@
-"""The shape of a world model. It is saved with the weights."""
+"""The shape of a world model, which follows from its recipe and its data and is saved with the weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from plannable.data.modalities import Kind, is_image
 
-SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_CHUNKS = 16  # no prediction further ahead is vouched for, and no planner uses one
+MAX_CHUNKS = 16  # The model refuses every prediction further ahead, and no planner uses one.
 MAX_HISTORY = 8
-
-EncoderKind = Literal["conv", "vit", "dino", "custom"]
-
-
-@dataclass(frozen=True)
-class ViTConfig:
-    """The defaults are LeWM's ViT-tiny."""
-
-    width: int = 192
-    depth: int = 12
-    heads: int = 3
-    hidden: int = 768
-    patch: int = 14
-    eps: float = 1e-12
 
 
 @dataclass(frozen=True)
@@ -45,18 +30,12 @@ class ModelConfig:
     action_width: int  # of one raw action
     action_block: int = 5  # raw actions per chunk
     latent: int = 32
-    encoder: EncoderKind = "conv"  # for images
-    channels: int = 32  # of the first convolution
-    edges: float = 0.0  # the share of the background's local contrast that the convolutional encoder ignores
+    encoders: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each modality's "name" and settings
     projector: int = 256  # hidden width
-    vit: ViTConfig = ViTConfig()
     predictor: PredictorConfig = PredictorConfig()
     audio: tuple[str, ...] = ()  # the modalities that are sound
     text: tuple[str, ...] = ()  # and those that are text
-    sentence_encoder: str = SENTENCE_ENCODER
-    sentence_width: int = 384
     fills: bool = False  # whether it can do without some of its modalities
-    offsets: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # taken off readings too large for float32
 
     def kind(self, name: str) -> Kind:
         if is_image(self.modalities[name]):
@@ -77,8 +56,6 @@ class ModelConfig:
         nested: dict[str, Any] = {
             "modalities": {name: tuple(shape) for name, shape in content["modalities"].items()},
             **{kind: tuple(content.get(kind, ())) for kind in ("audio", "text")},
-            "offsets": {name: tuple(values) for name, values in content.get("offsets", {}).items()},
-            "vit": ViTConfig(**content["vit"]),
             "predictor": PredictorConfig(**content["predictor"]),
         }
         return cls(**{**content, **nested})

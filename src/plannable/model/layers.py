@@ -58,3 +58,25 @@ def patches(images: Float[Tensor, "n h w channels"], size: int) -> Float[Tensor,
     """Cut images into squares, each flattened row by row."""
     count, height, width, _ = images.shape
     return images.reshape(count, height // size, size, width // size, -1).transpose(2, 3).flatten(3)
+
+
+class Standardise(nn.Module):
+    """Z-score features, each by its own deviation or all by a shared one."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, features: int, shared_scale: bool = False) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(() if shared_scale else features))
+
+    def adapt(self, sample: Float[Tensor, "n features"]) -> None:
+        variance, mean = torch.var_mean(sample.float(), 0, correction=0)
+        deviation = (variance if self.scale.ndim else variance.mean()).sqrt()
+        self.mean.copy_(mean)
+        varies = deviation > (1e-6 * mean.abs() if self.scale.ndim else 0)
+        self.scale.copy_(torch.where(varies, 1 / deviation, 1))
+
+    def forward(self, x: Float[Tensor, "*batch features"]) -> Float[Tensor, "*batch features"]:
+        return (x.float() - self.mean).mul_(self.scale)

@@ -6,15 +6,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.planning.costs import residuals_of
 from plannable.planning.problem import Candidates, Plan, Problem, check_settings, concatenate, one_hot_of
+from plannable.tasks.observation import residuals_of
 
 Guess = Float[Tensor, "problems horizon chunk"]
 
 
 @dataclass(frozen=True)
 class GradientDescent:
-    """Projected Adam from several starts at once."""
+    """It runs projected Adam (Kingma and Ba, 2015) from several starts at once."""
 
     samples: int = 8
     iterations: int = 20
@@ -42,7 +42,7 @@ class GradientDescent:
 
 @dataclass(frozen=True)
 class GaussNewton:
-    """Damped Gauss–Newton. Each iteration scores a ladder of dampings at once, and keeps the best step.
+    """It runs Gauss–Newton with the damping of Levenberg (1944), and keeps the best of a ladder of dampings.
 
     It needs the cost as a sum of squares, from the cost's `residuals`. Any other cost counts as one residual.
     """

@@ -1,7 +1,7 @@
-"""Check the hand-off from the model to the planner before anything acts on it.
+"""Check the networks, and any latent transform before the cost, before anything acts on them.
 
 A map between the two can be invertible, keep N(0, I) exactly, move points very little, and still change which
-plan wins. So the networks that will run are compared with the model's anchors, and a chart must keep distances.
+plan wins. So the networks that will run are compared with the model's anchors, and a transform must keep distances.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.model.anchors import probe_points
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
-from plannable.planning.costs import Cost, residuals_of
-from plannable.planning.problem import Costs, Latents
+from plannable.heads.anchors import Anchors, probe_points
+from plannable.heads.memory import Memory
 from plannable.runtime.errors import DistortedHandOff
+from plannable.tasks.observation import Cost, Costs, Latents, residuals_of
+from plannable.world.world_model import WorldModel
 
 Chart = Callable[[Float[Tensor, "*batch latent"]], Float[Tensor, "*batch latent"]]
 """Whatever is done to latents between the model and the cost."""
@@ -59,15 +58,14 @@ class Charted:
 
 
 @torch.no_grad()
-def check_networks(engine: WorldModel) -> None:
+def check_networks(model: WorldModel) -> None:
     """Models of format version 1 have no anchors until they are fitted again."""
-    if "anchors" not in engine.fitted:
+    if (anchors := model.heads.get(Anchors)) is None:
         return
-    anchors = engine.part("anchors")
-    state = State(anchors.latents[:, None], anchors.chunks[:, None][:, :0])
+    state = model.begin(anchors.latents)
     found = {
-        "encoder": (engine.encoder(*anchors.inputs, present=anchors.present), anchors.latents),
-        "predictor": (engine.predict(state, anchors.chunks[:, None])[:, 0], anchors.predictions),
+        "encoder": (model.encoder(*anchors.inputs, present=anchors.present), anchors.latents),
+        "predictor": (model.predict(state, anchors.chunks[:, None])[:, 0], anchors.predictions),
     }
     for name, (latents, trusted) in found.items():
         moved = _movement(latents, trusted)
@@ -83,7 +81,7 @@ def check_networks(engine: WorldModel) -> None:
 @torch.no_grad()
 def checked_chart(model: WorldModel, chart: Chart) -> Chart:
     """The chart with its rotation, scale and shift undone, since learned costs know only the model's own axes."""
-    points = probe_points(model.part("memory"))
+    points = probe_points(model.heads[Memory])
     moved = chart(points.clone())
     if moved.shape != points.shape or not moved.isfinite().all():
         raise DistortedHandOff(

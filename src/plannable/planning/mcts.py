@@ -1,4 +1,4 @@
-"""Monte Carlo tree search over chunks, batched over problems.
+"""Monte Carlo tree search over chunks, by UCT (Kocsis and Szepesvári, 2006), batched over problems.
 
 A node is a prefix of a plan. Expanding it proposes children, completes each with a tail, and
 predicts and scores those plans as any other planner would. The model is deterministic, so a node's

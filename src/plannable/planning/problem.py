@@ -10,14 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
 from plannable.runtime.errors import require, require_positive
+from plannable.tasks.observation import Costs, Latents
 
 Candidates = Float[Tensor, "problems samples horizon chunk"]
 Plans = Float[Tensor, "problems horizon chunk"]
-Latents = Float[Tensor, "problems samples horizon latent"]
-Costs = Float[Tensor, "problems samples"]
 Dynamics = Callable[[tuple[Tensor, ...], Candidates], Latents]
 
 
@@ -68,26 +65,6 @@ class Problem:
         latents = self.predict(candidates)
         costs = self.cost(latents, self.goal)
         return costs + self.penalty(self.start, candidates, latents) if self.penalty else costs
-
-
-def problem_of(
-    model: WorldModel,
-    state: State,
-    goal: Tensor,
-    cost: Callable[[Latents, Tensor], Costs],
-    limits: tuple[Tensor, ...] = (),
-) -> Problem:
-    """Candidates are predicted as they would run under the `limits` of `within_reach`.
-
-    Those of one rollout are enough to fill a GPU, or few enough to stay in a CPU's cache.
-    """
-
-    def dynamics(start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
-        return model.predict(State(*start[:2]), within_reach(candidates, *start[2 : 2 + len(limits)]))
-
-    rows = 16_384 if goal.is_cuda else 320 if model.config.predictor.hidden > 512 else 1024
-    start, codec = (state.latents, state.actions, *limits), model.codec
-    return Problem(start, goal, dynamics, cost, *codec.bounds(), codec.block, bool(codec.space.choices), rows)
 
 
 def within_reach(

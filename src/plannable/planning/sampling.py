@@ -1,13 +1,15 @@
 """The one sampling loop. CEM, iCEM and MPPI differ only in how they propose and how they refit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.planning.problem import Candidates, Costs, Plan, Problem, check_settings, one_hot_of
+from plannable.planning.problem import Candidates, Plan, Problem, check_settings, one_hot_of
 from plannable.runtime.errors import require
+from plannable.tasks.observation import Costs
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class SamplingPlanner:
         check_settings(self.horizon, samples=self.samples, iterations=self.iterations, elites=self.elites)
         require(self.elites <= self.samples, f"{self.elites} elites cannot come from {self.samples} samples.")
         require(0 <= self.hold <= 1 and self.spread > 0, "hold must lie in [0, 1], and spread be positive.")
+
+    def at_most(self, samples: int, iterations: int) -> Self:
+        samples, iterations = min(self.samples, samples), min(self.iterations, iterations)
+        return replace(self, samples=samples, iterations=iterations, elites=min(self.elites, samples // 8 + 1))
 
     def colour(self, noise: Float[Tensor, "*batch horizon block action"]) -> Tensor:
         """Correlate unit noise over time. White noise mostly cancels within a chunk, and explores little."""
@@ -78,12 +84,12 @@ def _draw_one_hot(shares: Tensor, noise: Float[Tensor, "*batch block choices"]) 
 
 @dataclass(frozen=True)
 class CEM(SamplingPlanner):
-    """The cross-entropy method: refit a Gaussian to the best candidates."""
+    """The cross-entropy method (Rubinstein, 1999) refits a Gaussian to the best candidates."""
 
 
 @dataclass(frozen=True)
 class ICEM(SamplingPlanner):
-    """CEM with noise that is coloured along the whole plan, elites that survive, and momentum."""
+    """Improved CEM (Pinneri et al., 2020) has noise that is coloured along the plan, surviving elites and momentum."""
 
     exponent: float = 2.0  # the noise's power falls as frequency to this power
     keep: float = 0.3  # the share of elites that survives
@@ -106,7 +112,7 @@ class ICEM(SamplingPlanner):
 
 @dataclass(frozen=True)
 class MPPI(SamplingPlanner):
-    """Path-integral control: candidates count in proportion to exp(-cost / temperature)."""
+    """Model predictive path integral control (Williams et al., 2017) weighs candidates by exp(-cost / temperature)."""
 
     elites: int = 32
     temperature: float = 0.5  # in units of the elites' median excess cost, so that a cost's scale is irrelevant

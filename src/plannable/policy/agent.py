@@ -7,13 +7,16 @@ import numpy as np
 
 from plannable.data.observations import Observation
 from plannable.data.transitions import Sink, Transitions
-from plannable.model.checkpoint import load
-from plannable.model.world_model import WorldModel
-from plannable.planning.costs import Cost
-from plannable.planning.planners import Planning
+from plannable.heads.surprise import Surprise
+from plannable.planning.strategies import Planning
 from plannable.policy.local import LocalPolicy, as_state
 from plannable.policy.stepping import SteppedAgent
+from plannable.runtime.errors import required
 from plannable.runtime.files import StrPath
+from plannable.tasks.base import Task
+from plannable.tasks.observation import Cost
+from plannable.world.checkpoint import load
+from plannable.world.world_model import WorldModel
 
 
 class Agent(SteppedAgent):
@@ -61,7 +64,15 @@ class Agent(SteppedAgent):
         latest = self._verifier.latest if self._verifier else None
         return self._shaped(latest) if latest is not None and len(latest) == len(self._last) else latest
 
-    def reset(self, goal: Observation) -> None:
+    @property
+    def is_met(self) -> Any:
+        """Whether the model finds the goal met at the latest decision: a boolean, or for a batch an array."""
+        trail = required((self._batch is not None and self._history.trail) or None, "The agent has not decided yet.")
+        summaries = as_state(self.model, trail).summary
+        met = (self._task or self.policy.task).is_met(self.model, summaries, summaries.new_tensor(self._goal))
+        return self._shaped(met.cpu().numpy())
+
+    def reset(self, goal: Observation | Task) -> None:
         super().reset(goal)
         self.policy.reseed()
         if self._verifier:
@@ -72,7 +83,7 @@ class _Verifier:
     """Adds each transition's surprise on its way to the sink."""
 
     def __init__(self, model: WorldModel, sink: Sink) -> None:
-        model.part("surprise")
+        model.heads[Surprise]  # which raises now if the model lacks it
         self._model, self._sink = model, sink
         self.latest: np.ndarray | None = None
 

@@ -1,7 +1,6 @@
 """An agent with no goal, which goes where the model knows least."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,16 @@ from plannable.data.observations import Observation
 from plannable.data.schema import Schema
 from plannable.data.transitions import Trail
 from plannable.envs.simulator import Behaviour, Simulator
-from plannable.model.state import join_time
-from plannable.model.world_model import WorldModel
-from plannable.planning.problem import Candidates, Costs, Latents, Plans, problem_of, within_reach
+from plannable.heads.memory import Memory
+from plannable.heads.uncertainty import Uncertainty
+from plannable.planning.penalties import Imagined, pose
+from plannable.planning.problem import Plans, within_reach
 from plannable.planning.sampling import CEM, SamplingPlanner
 from plannable.policy.interface import Decision
 from plannable.policy.local import LocalPolicy, as_state
 from plannable.policy.stepping import SteppedAgent
-
-RECENT = 2048  # decisions of its own that it remembers
-DISCOUNT = 0.7  # per chunk, since predictions in unknown territory soon mean little
+from plannable.tasks.observation import Costs, Latents
+from plannable.world.world_model import WorldModel
 
 
 class Explorer(SteppedAgent):
@@ -36,7 +35,7 @@ class Explorer(SteppedAgent):
         self.planner = planner or CEM(samples=48, iterations=2, elites=6, horizon=5, spread=1.5, hold=0.95)
         self.reset()
 
-    def reset(self, goal: None = None) -> None:
+    def reset(self, goal: Any = None) -> None:
         self.policy.reseed()
         self._batch = None
         self._plans: Plans | None = None
@@ -57,33 +56,39 @@ class Explorer(SteppedAgent):
         policy, state = self.policy, as_state(self.model, trail)
         last = policy.estimated(self._last, state)
         limits = policy.normalised(self._limits, last)
-        problem = problem_of(
-            policy.engine, state, state.latent, lambda z, goal: torch.zeros_like(z[:, :, 0, 0]), limits
-        )
-        problem = replace(problem, start=(*problem.start, *self._tried), penalty=self._familiarity)
+        problem = pose(policy.running, state, state.summary, _no_cost, limits, [self._familiarity], extra=self._tried)
         guess = None if self._plans is None else torch.cat([self._plans[:, 1:], self._plans[:, -1:]], 1)
         self._plans = plans = within_reach(
             self.planner.plan(problem, policy.generator, guess).actions[:, None], *limits
         )[:, 0]
-        latest = state.latent[:, None], self.model.part("uncertainty").steps(plans[:, :1]).mean(-2)
+        latest = state.summary[:, None], self.model.heads[Uncertainty].steps(plans[:, :1]).mean(-2)
         past = self._tried or [x[:, :0] for x in latest]
-        self._tried = tuple(torch.cat(pair, 1)[:, -RECENT:] for pair in zip(past, latest, strict=True))
+        self._tried = tuple(
+            torch.cat(pair, 1)[:, -self.model.recipe.planning.explorer_memory :]
+            for pair in zip(past, latest, strict=True)
+        )
         return Decision(policy.to_commands(plans, self._limits, last), ["ok"] * len(last), 0, [False] * len(last))
 
-    def _familiarity(self, start: tuple[Tensor, ...], candidates: Candidates, latents: Latents) -> Costs:
-        uncertainty = self.model.part("uncertainty")
-        before = join_time(start[0][:, None, -1:], latents[:, :, :-1])
+    def _familiarity(self, imagined: Imagined) -> Costs:
+        uncertainty, candidates, latents = self.model.heads[Uncertainty], imagined.candidates, imagined.latents
+        before = imagined.state.path(latents)[:, :, :-1]
         actions = uncertainty.steps(candidates).mean(-2)
-        untried = uncertainty.remembered_gaps(self.model.part("memory"), before, actions)[..., 1]
+        untried = uncertainty.remembered_gaps(self.model.heads[Memory], before, actions)[..., 1]
         unvisited = torch.ones_like(untried)
-        if own := start[len(start) - len(self._tried) :]:
+        if own := imagined.extra:
             means = actions.flatten(1, 2)
             untried = untried.minimum(uncertainty.gaps(before.flatten(1, 2), means, *own)[..., 1].view_as(untried))
             unvisited = uncertainty.gaps(latents.flatten(1, 2), means, *own)[..., 0].view_as(untried)
             # From an unfamiliar state, where a chunk would lead is a guess. What was tried there is not.
-            unvisited[self.model.unfamiliarity(start[0][:, -1]) > 1] = 1
-        weights = DISCOUNT ** torch.arange(candidates.shape[2], device=untried.device)
+            unvisited[self.model.unfamiliarity(imagined.state.summary) > 1] = 1
+        weights = self.model.recipe.planning.explorer_discount ** torch.arange(
+            candidates.shape[2], device=untried.device
+        )
         return -((untried * unvisited + 1e-9).log() * weights).sum(-1)
+
+
+def _no_cost(latents: Latents, goal: Tensor) -> Costs:
+    return torch.zeros_like(latents[:, :, 0, 0])
 
 
 def exploring(model: WorldModel, simulator: Simulator) -> Callable[[int, np.random.Generator], Behaviour]:

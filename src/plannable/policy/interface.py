@@ -11,6 +11,8 @@ from plannable.data.episode import ActionSpace
 from plannable.data.observations import Inputs, Observation
 from plannable.data.schema import Schema
 from plannable.data.transitions import ANOMALOUS, Trail, Transitions
+from plannable.model.recipe import Safety, changed
+from plannable.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,15 @@ class Profile:
     space: ActionSpace
     inputs: Inputs
     is_reliable: bool  # whether the model has been shown to predict better than "nothing changes"
+    safety: Safety = Safety()
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Profile":
         given = content["inputs"]
         shapes = {name: tuple(shape) for name, shape in given["shapes"].items()}
         inputs = Inputs(shapes, given["kinds"], given["fills"], Schema.from_json(given["schema"]))
-        return cls(**{**content, "space": ActionSpace.from_json(content["space"]), "inputs": inputs})
+        space, safety = ActionSpace.from_json(content["space"]), changed(Safety(), content["safety"])
+        return cls(**{**content, "space": space, "inputs": inputs, "safety": safety})
 
     @property
     def schema(self) -> Schema:
@@ -76,11 +80,13 @@ class Policy(Protocol):
         goal_is_whole: bool = True,
         last_action: Float[np.ndarray, "*batch action"] | None = None,
         max_change: Float[np.ndarray, "*#batch action"] | None = None,
+        task: Task | None = None,
     ) -> Decision:
         """Plan from `state`, or from where the `committed` chunk will lead.
 
         `previous` is the last plan, from which the search starts. The plan keeps to the logged change per step, or to a
-        smaller `max_change`, counting from `last_action`.
+        smaller `max_change`, counting from `last_action`. `goal` is the embedding of `task`, or with none an
+        observation's latent.
         """
 
 

@@ -1,6 +1,12 @@
-"""The policy of a model in this process: from a state and a goal to a plan, its status, and whether to hold instead."""
+"""The policy of a model in this process. A whole decision reads from top to bottom, in `plan`, `search` and `_solve`.
+
+It searches as if the model knew everything, and then checks the winner. Only if that plan is out of distribution
+does it pay for a second, short search that checks every candidate.
+"""
 
 import math
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,25 +16,28 @@ from torch import Tensor
 
 from plannable.data.observations import Observation
 from plannable.data.transitions import Trail
-from plannable.model.rollouts import Predicate
-from plannable.model.state import State
-from plannable.model.tuned import compile_between_products, tuned
-from plannable.model.world_model import WorldModel
-from plannable.planning.checked_search import CheckedSearch
-from plannable.planning.costs import Cost, Hybrid, make_cost
+from plannable.heads.memory import Memory
+from plannable.heads.noise import Noise
+from plannable.heads.routes import Routes
+from plannable.heads.uncertainty import Uncertainty
+from plannable.inference.folding import compile_between_products, optimised
+from plannable.model.dynamics import State
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.mcts import MCTS
-from plannable.planning.planners import Planning, defaults, make_strategy
-from plannable.planning.problem import Plans
+from plannable.planning.penalties import Constraint, Imagined, Limits, Penalty, Risk, infeasibility, novelty, pose
+from plannable.planning.problem import Plans, within_reach
 from plannable.planning.sampling import SamplingPlanner
+from plannable.planning.strategies import Planning, Strategy, defaults, make_strategy, propose
 from plannable.policy.interface import Decision, Profile
 from plannable.policy.safety import CommandLimits
 from plannable.runtime.errors import require
 from plannable.runtime.graphs import graphed
+from plannable.tasks.base import Task
+from plannable.tasks.observation import Cost, GoalObservation, Hybrid, make_cost
+from plannable.world.rollouts import Predicate
+from plannable.world.world_model import WorldModel
 
-# An observation is far outside the data at so many times the ceiling, and at least this share of the latents' variance.
-# Nearer than that, doubt is mild, and holding still could only keep it so for good.
-FAR_OUTSIDE, FAR_SHARE = 10.0, 0.2
+STATUSES = np.array(["ok", "uncertain", "constraint"])
 
 
 def profile_of(model: WorldModel) -> Profile:
@@ -42,6 +51,7 @@ def profile_of(model: WorldModel) -> Profile:
         model.codec.space,
         model.inputs,
         model.is_reliable,
+        model.recipe.safety,
     )
 
 
@@ -69,62 +79,60 @@ class LocalPolicy:
         compile: bool = True,
         seed: int = 0,
         version: int = 0,
+        settings: Iterable[str] = (),
     ) -> None:
+        """`constraint` says which latents to keep out of, and `risk` scores a plan by that worst share of its futures.
+
+        `cautious=False` ignores refusals. `warm_start` begins each search from the rest of the last plan. `chart` is a
+        latent transform that your code applies before the cost, and `guard=False` trusts it and the networks unchecked.
+        `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler. `settings` change the
+        recipe's planning and safety for this policy alone.
         """
-        `constraint` says which latents to keep out of. `risk` scores a plan by that worst share of its
-        sampled futures. `cautious=False` ignores refusals. `warm_start` begins each search from the rest
-        of the last plan. `chart` is whatever your code does to latents on their way to the cost, and `guard=False`
-        trusts it and the networks unchecked.
-        `fast=False` keeps to the plain float32 model, and `compile=False` needs no compiler.
-        """
+        if settings:
+            model = model.fork()
+            model.recipe = model.recipe.with_settings(settings, ("planning", "safety"))
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
         if risk and planner is None and make_strategy(None, model).subgoals:
             planner = "cem"  # a route is the shortest way, however risky
         self.model, self.profile, self.strategy = model, profile_of(model), make_strategy(planner, model)
         self._cautious, self._warm_start, self._seed, self._version = cautious, warm_start, seed, version
-        self._can_doubt = cautious and "uncertainty" in model.fitted
-        config = model.config  # before format version 3, a mere change of the frames' size looks far outside the data
-        is_brittle = config.encoder == "conv" and not config.edges and "image" in map(config.kind, config.modalities)
-        can_tell = self._can_doubt and not is_brittle
-        self._far_outside = max(FAR_OUTSIDE, FAR_SHARE / model.ceiling) if can_tell else math.inf
-        is_own = model.config.encoder != "custom"
-        tunable = fast and is_own and isinstance(self.strategy.search, SamplingPlanner | MCTS | None)
-        self.engine = engine = tuned(model) if tunable else model
+        self._checks, self._risk, safety = cautious and Uncertainty in model.heads, risk, model.recipe.safety
+        can_tell = self._checks and safety.far_outside
+        self._far_outside = max(safety.far_outside or 0, safety.far_share / model.ceiling) if can_tell else math.inf
+        is_fast = fast and not model.is_wrapped and isinstance(self.strategy.search, SamplingPlanner | MCTS | None)
+        self.running = running = optimised(model) if is_fast else model  # the copy that searches call
         if guard:  # before compiling, which the anchors' shapes are not worth
-            check_networks(engine)
+            check_networks(running)
             chart = chart and checked_chart(model, chart)
-        if tunable and compile:
-            compile_between_products(engine)
+        if is_fast and compile:
+            compile_between_products(running)
         cost = cost or defaults(model)[1]
         self.cost_name = cost if isinstance(cost, str) else "custom"
-        scored = make_cost(cost, engine) if isinstance(cost, str) else cost
+        scored = make_cost(cost, running) if isinstance(cost, str) else cost
         require(
             not (isinstance(self.strategy.search, MCTS) and isinstance(scored, Hybrid)),
             "MCTS compares costs across batches, and `hybrid` is z-scored within one. Choose another cost.",
         )
         self.cost = Charted(scored, chart) if chart else scored
-        self.limits = CommandLimits.of(model.codec.space, model.schema)
-        self.generator = torch.Generator(model.device).manual_seed(seed)
-        self._encoder = graphed(lambda *inputs: (engine.encoder(*inputs),), model.device) if is_own else None
-        self._search = CheckedSearch(
-            engine,
-            self.strategy,
-            self.cost,
-            self.generator,
-            constraint=constraint,
-            risk=risk,
-            cautious=self._can_doubt,
-            is_users=bool(chart) or not isinstance(cost, str),
-            is_absolute=self.limits.is_absolute.tolist(),
-            rest=self.limits.rest.tolist(),
+        self.task, self._has_users_cost = GoalObservation(self.cost), bool(chart) or not isinstance(cost, str)
+        self.limits, device = CommandLimits.of(model.codec.space, model.schema), model.device
+        rest = model.codec.to_chunks(torch.tensor(self.limits.rest, device=device).expand(model.action_block, -1))[0]
+        self._constraint = constraint and Constraint(
+            running, constraint, torch.tensor(self.limits.is_absolute, device=device), rest
         )
+        self.generator = torch.Generator(device).manual_seed(seed)
+        self._encoder = None if model.is_wrapped else graphed(lambda *inputs: (running.encoder(*inputs),), device)
+        # A user's code may wait for the device, which a CUDA graph cannot.
+        is_own = not (self._has_users_cost or constraint or model.is_wrapped)
+        can_capture = is_own and isinstance(self.strategy.search, SamplingPlanner | None)
+        self._graphs = [graphed(x, device, self.generator) for x in (self._quick, self._careful) if can_capture]
 
     def reseed(self) -> None:
         self.generator.manual_seed(self._seed)
 
     def encode(self, observation: Observation) -> Trail:
         encoder = self._encoder
-        latents = self.engine.encode(observation, encoder and (lambda *inputs: encoder(*inputs)[0])).latent
+        latents = self.running.encode(observation, encoder and (lambda *inputs: encoder(*inputs)[0])).latent
         require(latents.isfinite().all(), "The observation is so far out of range that its latent is NaN or infinite.")
         return self.profile.at(latents.cpu().numpy())
 
@@ -138,21 +146,22 @@ class LocalPolicy:
         goal_is_whole: Any = True,
         last_action: Float[np.ndarray, "*batch action"] | None = None,
         max_change: Float[np.ndarray, "*#batch action"] | None = None,
+        task: Task | None = None,
     ) -> Decision:
+        """Find where the robot will be, search from there, and give the plan or a hold, as `Policy.plan` says."""
         model, batch = self.model, state.latents.shape[:-2]
         count, width = math.prod(batch), len(self.profile.space.low)
         state = Trail(*(x.reshape(count, *x.shape[len(batch) :]) for x in (state.latents, state.actions)))
         start = as_state(model, state)
-        target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, -1)
+        target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, goal.shape[-1])
         guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
-        strays = self._unfamiliarity(target) * np.ravel(goal_is_whole)
+        strays = (
+            self._unfamiliarity(target) * np.ravel(goal_is_whole) if (task or self.task).is_place else np.zeros(count)
+        )
         if committed is not None:
-            chunk = model.chunks(committed).view(count, 1, -1)
-            strays, last_action = (
-                np.maximum(strays, self._unfamiliarity(start.latent)),
-                np.reshape(committed, (count, -1, width))[:, -1],
-            )
-            start = start.after(chunk[:, 0], model.predict(start, chunk)[:, 0], self.profile.history)
+            strays = np.maximum(strays, self._unfamiliarity(start.summary))
+            last_action = np.reshape(committed, (count, -1, width))[:, -1]
+            start = model.advance(start, model.chunks(committed).view(count, -1))
         elif last_action is None and previous is not None:
             last_action = np.reshape(previous, (count, -1, width))[:, model.action_block - 1]
         elif last_action is None and state.actions.size:
@@ -160,7 +169,7 @@ class LocalPolicy:
         told = self.limits.at_rest({}, count) if last_action is None else np.reshape(last_action, (count, width))
         last = self.estimated(told, start)
         limits = self.limits.tightened(None if max_change is None else np.reshape(max_change, (-1, width)))
-        plans, statuses, own = self.search(start, target, guess, committed is None, self.normalised(limits, last))
+        plans, statuses, own = self.search(start, target, guess, committed is None, self.normalised(limits, last), task)
         statuses[(statuses == "ok") & ((strays > 1) | (self._cautious and not self.profile.is_reliable))] = "uncertain"
         is_guessed = (np.isnan(told) & [x.sensor is not None for x in limits.dimensions]).any(1)
         statuses[(statuses == "ok") & is_guessed] = "uncertain"
@@ -179,23 +188,100 @@ class LocalPolicy:
         goal: Tensor,
         previous: Plans | None = None,
         observed: bool = True,
-        limits: tuple[Tensor, ...] = (),
+        limits: Limits = (),
+        task: Task | None = None,
     ) -> tuple[Plans, np.ndarray, np.ndarray]:
-        """What `CheckedSearch` gives, for a batch of goal latents and states, which may be predicted ones."""
-        horizon, block = self.strategy.horizon, self.model.action_block
-        guess = state.latents.new_zeros(len(goal), horizon, self.model.config.chunk)
-        is_warm = self._warm_start and previous is not None and previous.shape[1] == horizon
-        if is_warm and previous is not None:
-            guess[:, :-1] = previous[:, 1:]
-        if limits:  # where nothing is planned yet, targets stay
-            latest = previous[:, -1, -limits[0].shape[1] :] if is_warm and previous is not None else limits[0]
-            guess[:, -1 if is_warm else 0 :] = (latest * latest.new_tensor(self.limits.is_absolute)).repeat(1, block)[
-                :, None
-            ]
-        return self._search(state, goal, guess, observed, limits)
+        """Return plans, their statuses, and the OOD scores of their starts, for states that may be predicted ones."""
+        horizon = self._strategy_for(task).horizon
+        guess = goal.new_zeros(len(goal), horizon, self.model.config.chunk)
+        warm = previous if self._warm_start and previous is not None and previous.shape[1] == horizon else None
+        if warm is not None:
+            guess[:, :-1] = warm[:, 1:]
+        if limits:  # Where nothing is planned yet, targets stay.
+            latest = limits[0] if warm is None else warm[:, -1, -limits[0].shape[1] :]
+            staying = (latest * latest.new_tensor(self.limits.is_absolute)).repeat(1, self.model.action_block)
+            guess[:, 0 if warm is None else -1 :] = staying[:, None]
+        quick, careful = (not task and self._graphs) or [partial(self._solve, task, x) for x in (False, True)]
+        inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), goal)
+        plans, verdicts, strays, mendable = quick(*inputs, guess, *limits)
+        if mendable.any():
+            some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
+            mended = careful(*(x[some] for x in (*inputs, plans, *limits)))
+            for whole, part in zip((plans, verdicts, strays), mended, strict=False):
+                whole[mendable] = part[mendable[some]]
+        require(not plans.isnan().any(), "The model or the cost gave NaN, so there is no plan. Check the observation.")
+        return plans, STATUSES[verdicts.cpu().numpy()], strays.cpu().numpy()
 
-    def normalised(self, limits: CommandLimits, last: Float[np.ndarray, "n action"]) -> tuple[Tensor, ...]:
-        """The last action and the largest change as a search takes them, or nothing if they cannot bind."""
+    def _solve(self, task: Task | None, careful: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Pick a subgoal, propose, optimise and judge, with no wait for the device. A careful search avoids novelty."""
+        model, strategy, settings = self.running, self._strategy_for(task), self.model.recipe.planning
+        state, (observed, goal, first), limits, planner = State(*inputs[:2]), inputs[2:5], inputs[5:], strategy.search
+        goal = model.heads[Routes](state.summary, goal) if strategy.subgoals else goal
+        cost = partial(task.score, model) if task else self.cost
+        penalties: list[Penalty] = [self._constraint] if self._constraint else []
+        penalties += [partial(infeasibility, model)] * strategy.avoids_leaps + [partial(novelty, model)] * careful
+        risk = (
+            Risk(self._risk, model.heads[Noise].draw((settings.futures, strategy.horizon), self.generator))
+            if self._risk
+            else None
+        )
+        problem, plans = pose(model, state, goal, cost, limits, penalties, risk), first
+        if careful and isinstance(planner, SamplingPlanner):
+            planner = planner.at_most(settings.careful_samples, settings.careful_iterations)
+        if strategy.proposals and not (careful and planner):
+            drawn = propose(model, state, goal, strategy, self.generator)
+            plans = problem.best(torch.cat([drawn, first[:, None]], 1) if planner else drawn)
+        plans = planner.plan(problem, self.generator, plans).actions if planner else plans
+        plans = within_reach(plans[:, None], *limits)[:, 0]
+        plans = self._preferred(state, goal, cost, first, plans) if careful else plans
+        return self._judged(state, goal, cost if task or self._has_users_cost else None, plans, observed)
+
+    def _preferred(self, state: State, goal: Tensor, cost: Cost, bold: Plans, careful: Plans) -> Plans:
+        """Standing still is always familiar, so a careful plan that gets nowhere loses to one that is mildly OOD."""
+        both, settings = torch.stack([bold, careful], 1), self.model.recipe.planning
+        paths = self.running.predict(state, both)
+        costs = cost(torch.cat([paths, state.summary[:, None, None].expand_as(paths[:, :1])], 1), goal)
+        gains = costs[:, 2:] - costs[:, :2]
+        is_mild = self.running.ood_score(state, bold, paths[:, 0], observed=False)[:, -1] < settings.mild
+        keeps_bold = is_mild & (gains[:, 0] > 0) & (gains[:, 1] < settings.progress * gains[:, 0])
+        if self._constraint:
+            keeps_bold &= self._constraint.breaches(Imagined(state, goal, both[:, :1], paths[:, :1]))[:, 0] == 0
+        return torch.where(keeps_bold[:, None, None], bold, careful)
+
+    def _judged(
+        self, state: State, goal: Tensor, users_cost: Cost | None, plans: Plans, observed: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Return the plans, their indices in STATUSES, their starts' OOD scores, and which are worth a new search."""
+        path = self.running.predict(state, plans)
+        verdicts, mendable, strays = (
+            torch.zeros_like(observed, dtype=x) for x in (torch.long, torch.bool, torch.float32)
+        )
+        if self._checks:
+            ratios = self.running.signal_ratios(state, plans, path)
+            beyond, strays = ratios > 1, torch.maximum(ratios[:, 0, 0].where(observed, 0), ratios[:, 0, 1])
+            lost = beyond[:, 0, 0] & observed
+            refused = beyond[..., 1:].flatten(1).any(1) | lost
+            verdicts, mendable = refused.long(), refused & ~lost
+        if self._constraint:
+            verdicts[self._constraint.breaches(Imagined(state, goal, plans[:, None], path[:, None]))[:, 0] > 0] = 2
+        is_void = path.isnan().flatten(1).any(1)
+        if users_cost:
+            is_void |= users_cost(path[:, None], goal)[:, 0].isnan()
+        return plans.masked_fill(is_void[:, None, None], torch.nan), verdicts, strays, mendable & ~is_void
+
+    def _quick(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._solve(None, False, *inputs)
+
+    def _careful(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._solve(None, True, *inputs)
+
+    def _strategy_for(self, task: Task | None) -> Strategy:
+        """Routes and the prior lead only to places, so any other task gets a plain search."""
+        is_guided = self.strategy.subgoals or self.strategy.proposals
+        return make_strategy("cem", self.model) if task and not task.is_place and is_guided else self.strategy
+
+    def normalised(self, limits: CommandLimits, last: Float[np.ndarray, "n action"]) -> Limits:
+        """Give the last action and the largest change as a search takes them, or nothing if they cannot bind."""
         if not limits.can_bind(last):
             return ()
         codec = self.model.codec
@@ -209,15 +295,15 @@ class LocalPolicy:
         return limits.followed(self.model.codec.to_raw(plans).cpu().numpy(), last)
 
     def _unfamiliarity(self, latents: Float[Tensor, "n latent"]) -> Float[np.ndarray, "n"]:
-        return self.model.unfamiliarity(latents).cpu().numpy() if self._can_doubt else np.zeros(len(latents))
+        return self.model.unfamiliarity(latents).cpu().numpy() if self._checks else np.zeros(len(latents))
 
     def estimated(self, last: Float[np.ndarray, "n action"], state: State) -> Float[np.ndarray, "n action"]:
         """A target that no sensor tells is taken to be the one that was logged at the most similar remembered frame."""
         if not np.isnan(last).any():
             return last
-        if "memory" not in self.model.fitted:
+        if Memory not in self.model.heads:
             return np.where(np.isnan(last), self.model.codec.mean.cpu().numpy(), last)
-        memory = self.model.part("memory")
-        logged = [memory.actions[memory.nearest(latent, 64)[0]] for latent in state.latent]
+        memory = self.model.heads[Memory]
+        logged = [memory.actions[memory.nearest(latent, 64)[0]] for latent in state.summary]
         nearest = torch.stack([rows[rows.any(1).int().argmax()] for rows in logged])  # a passive frame's are all zero
         return np.where(np.isnan(last), nearest.cpu().numpy(), last)

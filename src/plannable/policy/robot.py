@@ -10,11 +10,11 @@ import numpy as np
 
 from plannable.data.observations import Observation, Seen
 from plannable.data.schema import differ
-from plannable.policy.history import History
 from plannable.policy.interface import Decision, Service
-from plannable.policy.safety import Faults, faults_of
-from plannable.policy.stepping import Chunk, ServedAgent
+from plannable.policy.safety import Faults
+from plannable.policy.stepping import Chunk, History, ServedAgent
 from plannable.runtime.errors import PlannableError, require, require_positive, required
+from plannable.tasks.base import Task
 
 
 class RobotAgent(ServedAgent):
@@ -55,7 +55,7 @@ class RobotAgent(ServedAgent):
         self._was_held = True  # whether those are a hold
         self.missed = 0  # steps for which `act` was called more than a period late
 
-    def reset(self, goal: Observation, target: Any = None) -> None:
+    def reset(self, goal: Observation | Task, target: Any = None) -> None:
         """For absolute actions, `target` is the one in force now. It is needed only where no sensor tells it."""
         if self._has_paused():
             self._forget_motion()
@@ -124,12 +124,12 @@ class RobotAgent(ServedAgent):
             self.fault = error
             return {}, {str(error): np.ones(1, bool)}
         if self._is_unchecked:
-            trusted = faults_of(seen, self._schema)[1]
+            trusted = self._faults_of(seen)[1]
             trusted = {name: x for name, x in trusted.items() if not np.array_equal(x, self._frozen.get(name, ()))}
             sensed, is_told = self._limits.at_rest(trusted, 1), [x.sensor is not None for x in self._limits.dimensions]
             self._is_unchecked = bool(np.isnan(sensed[0, is_told]).any())
             # A target far from a sound reading is no hold. With no such reading, the one in force is the best known.
-            if not self._is_unchecked and self._limits.lies_far(self._last, trusted).any():
+            if not self._is_unchecked and self._limits.lies_far(self._last, trusted, self._profile.safety.lead).any():
                 self._last = np.where(is_told, sensed, self._last)
         return seen, faults
 
@@ -141,7 +141,7 @@ class RobotAgent(ServedAgent):
         if self._job is None and not is_faulty.any() and np.isfinite(self._last).all():
             limits, block, history = self._limits, self._profile.action_block, self._history
             committed = limits.held(self._last, block) if self._was_held else limits.followed(self._chunk, self._last)
-            asked = (self._goal, committed, self._plan, self._goal_is_whole, None, self._own_limit)
+            asked = (self._goal, committed, self._plan, self._goal_is_whole, None, self._own_limit, self._task)
             job = self._worker.submit(lambda: self.policy.plan(history.advance(step, frames, done, is_sound), *asked))
             self._job = history, step + 1, job
 

@@ -11,11 +11,8 @@ from plannable.data.episode import ActionSpace
 from plannable.data.images import picture_statistics
 from plannable.data.observations import Seen
 from plannable.data.schema import ActionDimension, Field, Schema
+from plannable.model.recipe import Safety
 from plannable.runtime.errors import require
-
-MARGIN = 2.0  # logged ranges by which a reading may lie outside its own
-DIMMEST = 0.2  # of the least logged contrast
-SHORTEST_FREEZE, LONGEST_FREEZE = 10, 25  # steps; between these, twice the longest logged repeat of a reading
 
 Commands = Float[np.ndarray, "*batch action"]
 Faults = dict[str, Bool[np.ndarray, "n"]]
@@ -92,10 +89,10 @@ class CommandLimits:
                 commands[:, index] = seen[each.sensor[0]][:, each.sensor[1]]
         return commands
 
-    def lies_far(self, commands: Commands, seen: Seen) -> Bool[np.ndarray, "n action"]:
+    def lies_far(self, commands: Commands, seen: Seen, share: float) -> Bool[np.ndarray, "n action"]:
         """Which targets are further from their sensors than any logged one was."""
         leads = np.array([np.inf if x.max_lead is None else x.max_lead for x in self.dimensions])
-        return np.abs(commands - self.at_rest(seen, len(commands))) > 1.25 * leads + 1e-6
+        return np.abs(commands - self.at_rest(seen, len(commands))) > share * leads + 1e-6
 
     def hold(self, last: Commands) -> Commands:
         """Targets stay and everything else stops at once. Values of unknown kind might be targets, so they ramp."""
@@ -124,7 +121,7 @@ class CommandLimits:
         return np.stack(commands, -2).astype(np.float32)
 
 
-def faults_of(seen: Seen, schema: Schema) -> tuple[Faults, Seen]:
+def faults_of(seen: Seen, schema: Schema, settings: Safety) -> tuple[Faults, Seen]:
     """What no working sensor would read, judging by the logged data, and the vectors with NaN in those rows."""
     faults: Faults = {}
     trusted: Seen = {}
@@ -132,14 +129,17 @@ def faults_of(seen: Seen, schema: Schema) -> tuple[Faults, Seen]:
         field = schema.fields.get(name, Field())
         if values.dtype == np.uint8 and values.ndim == 4 and field.contrast is not None:
             contrast, smoothness = picture_statistics(values)
-            faults[f"'{name}' shows a blank picture"] = contrast < DIMMEST * field.contrast
+            faults[f"'{name}' shows a blank picture"] = contrast < settings.dimmest * field.contrast
             faults[f"'{name}' shows noise"] = (smoothness < 0.15) & ((field.smoothness or 0) > 0.5)
         elif values.ndim == 2:
             is_bad = faults[f"'{name}' is NaN or infinite"] = np.asarray(~(np.abs(values) < 3e38).all(1))
             if field.low and field.high:
                 low, high = np.array([field.low, field.high])
                 # A value that hardly moved in the data may well rest elsewhere today, by as much as the others move.
-                margin = MARGIN * np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high))) + 1e-6
+                margin = (
+                    settings.margin * np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high)))
+                    + 1e-6
+                )
                 is_outside = ((values < low - margin) | (values > high + margin)).any(1)
                 faults[f"'{name}' lies far outside its logged range, so check its units"] = is_outside & ~is_bad
                 is_blank = ((values == 0) & (np.maximum(low, -high) > margin / 10)).any(1)
@@ -152,10 +152,11 @@ def faults_of(seen: Seen, schema: Schema) -> tuple[Faults, Seen]:
 class FreezeWatch:
     """Counts, for each sensor, the commands to move since its reading last changed at all."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, settings: Safety) -> None:
+        self._shortest, longest = settings.freeze
         self._followers = [(index, x.sensor) for index, x in enumerate(schema.actions) if x.sensor]
         repeats = {name: x.longest_repeat for name, x in schema.fields.items() if x.longest_repeat is not None}
-        self._limits = {name: min(max(2 * x, SHORTEST_FREEZE), LONGEST_FREEZE) for name, x in repeats.items()}
+        self._limits = {name: min(max(2 * x, self._shortest), longest) for name, x in repeats.items()}
         self._readings: Seen = {}
         self._counts: dict[str, np.ndarray] = {}
 
@@ -164,7 +165,7 @@ class FreezeWatch:
         watched = {f"'{name}'": (seen[name], was_moving, x) for name, x in self._limits.items() if name in seen}
         for index, (name, place) in self._followers:
             if name in seen:
-                watched[f"value {place} of '{name}'"] = seen[name][:, place], is_far[:, index], SHORTEST_FREEZE
+                watched[f"value {place} of '{name}'"] = seen[name][:, place], is_far[:, index], self._shortest
         faults = {}
         for name, (values, should_change, limit) in watched.items():
             before, is_same = self._readings.get(name), np.zeros(len(values), bool)

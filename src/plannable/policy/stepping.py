@@ -4,6 +4,7 @@ It needs no torch.
 """
 
 import math
+import uuid
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from jaxtyping import Bool, Float
 
 from plannable.data.inference import is_moving
 from plannable.data.observations import Observation, Seen
-from plannable.data.transitions import Sink, Trail
-from plannable.policy.history import History
+from plannable.data.transitions import Sink, Trail, Transitions
 from plannable.policy.interface import Decision, Policy, Service
 from plannable.policy.safety import CommandLimits, Faults, FreezeWatch, faults_of
 from plannable.runtime.errors import PlannableError, require
+from plannable.tasks.base import Task
 
 Chunk = Float[np.ndarray, "n block action"]
 
@@ -45,6 +46,7 @@ class SteppedAgent:
     _frames: list[Seen]  # of this chunk
     _done: list[Float[np.ndarray, "n action"]]  # the commands of this chunk that have run
     _goal_faults: Faults
+    _task: Task | None  # None stands for reaching an observation
 
     def __init__(
         self, policy: Policy, sink: Sink | None, keep_observations: bool, max_change: Any = None, rest: Any = None
@@ -57,14 +59,23 @@ class SteppedAgent:
         self._frozen: Seen = {}  # the readings at the latest freeze
         self.status, self.holding, self.fault, self.decisions = "idle", False, None, 0
 
-    def reset(self, goal: Observation) -> None:
-        """Forget the past, and head for the observation `goal`."""
+    def reset(self, goal: Observation | Task) -> None:
+        """Forget the past, and head for `goal`, which is an observation or a task."""
+        if isinstance(goal, Task):
+            embedding = np.asarray(goal.embed(lambda observation: self.policy.encode(observation).latent), np.float32)
+            self._begin(batch := embedding.shape[:-1])
+            self._task, self._goal, self._goal_is_whole = (
+                goal,
+                embedding.reshape(math.prod(batch), embedding.shape[-1]),
+                False,
+            )
+            return
         seen, batch = self._profile.inputs.checked(goal)
-        self._goal = self.policy.encode(seen).latent
+        self._task, self._goal = None, self.policy.encode(seen).latent
         # A goal that leaves modalities out stands for many states, and need not lie near any one of them.
         self._goal_is_whole = len(seen) == len(self._profile.modalities)
         self._begin(batch)
-        self._goal_faults = {f"in the goal, {fault}": rows for fault, rows in faults_of(seen, self._schema)[0].items()}
+        self._goal_faults = {f"in the goal, {fault}": rows for fault, rows in self._faults_of(seen)[0].items()}
 
     def act(self, observation: Observation, last_action: Any = None) -> np.ndarray:
         """The next raw action. Call it at every step of the environment.
@@ -108,7 +119,10 @@ class SteppedAgent:
     def _begin(self, batch: tuple[int, ...]) -> None:
         count, profile = math.prod(batch), self._profile
         self._batch, self._steps, self.status, self.holding = batch, 0, "idle", False
-        self._history, self._freezes = History(self.policy, count, self._sink, self._keeps), FreezeWatch(self._schema)
+        self._history, self._freezes = (
+            History(self.policy, count, self._sink, self._keeps),
+            FreezeWatch(self._schema, profile.safety),
+        )
         self._last = self._before = np.full((count, len(profile.space.low)), np.nan)
         self._chunk = np.full((count, profile.action_block, len(profile.space.low)), np.nan, np.float32)
         self._statuses, self._holds = np.full(count, "idle", "U10"), np.ones(count, bool)
@@ -128,8 +142,8 @@ class SteppedAgent:
 
     def _watch(self, seen: Seen, faults: Faults) -> Bool[np.ndarray, "n"]:
         """Which rows have a fault. A command that is not known yet is taken from the sensors that work."""
-        found, trusted = faults_of(seen, self._schema)
-        is_far = self._limits.lies_far(self._last, trusted)
+        found, trusted = self._faults_of(seen)
+        is_far = self._limits.lies_far(self._last, trusted, self._profile.safety.lead)
         was_moving = is_moving(self._last, self._before, self._limits.dimensions) | is_far.any(1)
         frozen = self._freezes.see(seen, was_moving, is_far)
         self._frozen = {name: x.copy() for name, x in trusted.items()} if frozen else self._frozen
@@ -139,6 +153,9 @@ class SteppedAgent:
         if faults and seen:
             self.fault = PlannableError(f"The agent holds, since {next(iter(faults))}.")
         return np.any([*faults.values(), np.zeros(len(is_far), bool)], 0)
+
+    def _faults_of(self, seen: Seen) -> tuple[Faults, Seen]:
+        return faults_of(seen, self._schema, self._profile.safety)
 
     def _kept(self, seen: Seen) -> Seen:
         """A finite copy, since a camera's driver may write its next frame into the same buffer."""
@@ -155,7 +172,9 @@ class SteppedAgent:
 
     def _decide(self, state: Trail) -> Decision:
         last = None if np.isnan(self._last).all() else self._last
-        return self.policy.plan(state, self._goal, None, self._plan, self._goal_is_whole, last, self._own_limit)
+        return self.policy.plan(
+            state, self._goal, None, self._plan, self._goal_is_whole, last, self._own_limit, self._task
+        )
 
     def _follow(self, decision: Decision) -> None:
         self._chunk = decision.actions[:, : self._profile.action_block]
@@ -197,3 +216,56 @@ class ServedAgent(SteppedAgent):
     ) -> None:
         super().__init__(service, service, keep_observations, max_change, rest)
         self.service = service
+
+
+class History:
+    """Keeps an episode as the model has seen it, and reports each of its chunks."""
+
+    def __init__(self, policy: Policy, count: int, sink: Sink | None, keep_observations: bool) -> None:
+        self._policy, self._sink, self._keeps = policy, sink, keep_observations
+        self._names = np.array([uuid.uuid4().hex for _ in range(count if sink else 0)])
+        self.trail: Trail | None = None
+        self._step, self._sound_chunks = -2, np.zeros(count, int)
+
+    def advance(
+        self,
+        step: int,
+        frames: list[Seen],
+        done: Float[np.ndarray, "n block action"] | None,
+        is_sound: Bool[np.ndarray, "n"],
+    ) -> Trail:
+        """The state at the start of chunk number `step`, to which the chunk `done` and its `frames` have led.
+
+        Where a step was skipped, or the sensors were not `is_sound`, the past is forgotten and nothing is reported.
+        """
+        profile = self._policy.profile
+        before, self.trail = self.trail, None  # until this step is through, so that a second try reports nothing
+        here = self._policy.encode(frames[-1])
+        if before is None or done is None or step != self._step + 1 or not is_sound.any():
+            self._sound_chunks[:] = 0
+        else:
+            path = before.after(np.nan_to_num(done), here.latent)
+            self._sound_chunks = is_sound * (self._sound_chunks + 1)
+            self._report(path, frames, self._sound_chunks >= path.actions.shape[1])
+            path.latents[~is_sound] = here.latents[~is_sound]
+            here = path.last(profile.history)
+        self.trail, self._step = here, step
+        return here
+
+    def narrow(self, keep: Bool[np.ndarray, "n"]) -> None:
+        self._names, self._sound_chunks = self._names[keep[: len(self._names)]], self._sound_chunks[keep]
+        self.trail = self.trail and self.trail[keep]
+
+    def _report(self, path: Trail, frames: list[Seen], rows: Bool[np.ndarray, "n"]) -> None:
+        if self._sink is None or not rows.any():
+            return
+        observations = None
+        if self._keeps:
+            names = [name for name in frames[0] if all(name in frame for frame in frames)]
+            observations = [
+                {name: np.stack([x[name][row] for x in frames]) for name in names} for row in np.flatnonzero(rows)
+            ]
+        steps = np.full(rows.sum(), self._step)
+        self._sink.submit(
+            Transitions(self._policy.profile.encoder, self._names[rows].tolist(), steps, path[rows], observations)
+        )

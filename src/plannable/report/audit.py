@@ -46,8 +46,8 @@ def _prediction(audit: Audit) -> Section:
     errors.set(xlabel="chunks ahead", ylabel="error over “nothing changes”", xticks=chunks, ylim=(0, None))
     errors.legend(frameon=False)
     pictures = [picture(errors, "Error by horizon")]
-    if "doubt" in finding.plots:
-        doubt, (low, median, high) = new_plot(), finding.plots["doubt"]
+    if "ood_score" in finding.plots:
+        doubt, (low, median, high) = new_plot(), finding.plots["ood_score"]
         doubt.fill_between(chunks, low, high, color=BLUE, alpha=0.2, linewidth=0, label="90% of rollouts")
         doubt.plot(chunks, median, "o-", color=BLUE, label="median")
         doubt.axhline(1, color=ORANGE, label="refused above")

@@ -1,31 +1,33 @@
 """What the model imagines from one held-out moment, under the logged actions and under others."""
 
 import io
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from plannable.audit.case import Case
-from plannable.model.what_if import Future, WhatIf, what_if
+from plannable.heads.base import fit_heads
+from plannable.heads.decoder import SensorDecoder
+from plannable.heads.image_decoder import ImageDecoder
 from plannable.report.page import BLUE, GREEN, GREY, ORANGE, Picture, Section, new_plot, picture
-from plannable.runtime.progress import silent
-from plannable.training.budget import Budget
-from plannable.training.loop import Trainer
-from plannable.training.painting import PainterObjective
+from plannable.world.rollouts import Forecast
+from plannable.world.what_if import Future, WhatIf, what_if
 
 SHOWN_SENSORS = 6
 
 
 def what_if_section(case: Case) -> Section | None:
     model, logged = case.model, case.held.latents[case.windows[:, case.known - 1 :]]
-    if "painter" not in model.fitted and (objective := PainterObjective.of(model, case.train)):
-        Trainer(objective, 3e-3, 0.0, case.seed).finish(Budget(800), "paint", silent)
-        model.fitted["painter"] = objective.head
+    if ImageDecoder not in model.heads:
+        model = model.fork(
+            fit_heads(model, case.train, case.held, 2400, [ImageDecoder.name], heads=model.heads, seed=case.seed)
+        )
     index = int((logged[:, -1] - logged[:, 0]).norm(dim=1).argsort()[len(logged) * 9 // 10])
     plans = _plans(case, index)
     text = "One held-out moment, and the futures that the model imagines from it, a chunk apart."
-    if "painter" in model.fitted:
+    if ImageDecoder in model.heads:
         imagined = what_if(model, case.start[index], plans).futures
         buffer = io.BytesIO()
         seen = Future(model.draw(logged[index]), len(logged[index]))
@@ -33,7 +35,7 @@ def what_if_section(case: Case) -> Section | None:
         return Section(
             "What if", text, [Picture(buffer.getvalue(), "Steps that the model refuses are crossed out.")], columns=1
         )
-    if "decoder" in model.fitted:
+    if SensorDecoder in model.heads:
         return Section("What if", f"{text} A line is dotted where it refuses.", _readings(case, index, plans))
     return None
 
@@ -59,10 +61,53 @@ def _readings(case: Case, index: int, plans: dict[str, Tensor]) -> list[Picture]
     for (name, actions), colour in zip(plans.items(), (BLUE, ORANGE, GREY, GREEN), strict=False):
         rollout = model.rollout(state, actions, illustrative=True)
         assert rollout.illustrative is not None
-        readings = model.part("decoder")(torch.cat([state.latent[None], rollout.illustrative])).cpu().numpy()
+        readings = model.heads[SensorDecoder](state.path(rollout.illustrative)).cpu().numpy()
         for axes, values in zip(plots, readings.T, strict=False):
             axes.plot(values, ":", color=colour)
             axes.plot(np.arange(rollout.steps + 1), values[: rollout.steps + 1], color=colour, label=name)
             axes.set(xlabel="chunks ahead")
     plots[0].legend(frameon=False, fontsize=8)
     return [picture(axes, name) for axes, name in zip(plots, names, strict=True)]
+
+
+def forecast_section(
+    forecasts: Mapping[str, Forecast], modality: str, sensors: Sequence[str], start: np.ndarray, block: int
+) -> Section:
+    pictures = []
+    for index, sensor in enumerate(sensors):
+        axes = new_plot(4.4, 3.6)
+        for (name, forecast), colour in zip(forecasts.items(), (BLUE, ORANGE, GREY), strict=True):
+            edges = (forecast.low, forecast.median, forecast.high)
+            low, median, high = (np.append(start[index], x[modality][:, index].cpu().numpy()) for x in edges)
+            time, predicted = block * np.arange(len(median)), forecast.rollout.steps
+            axes.fill_between(time, low, high, color=colour, alpha=0.2, linewidth=0)
+            if predicted:
+                axes.plot(time, median, color=colour, label=name)
+            if forecast.rollout.stop == "uncertain":
+                axes.plot(
+                    time[predicted],
+                    median[predicted],
+                    "X",
+                    color=colour,
+                    markersize=10,
+                    label=f"{name}: outside the data",
+                )
+        axes.set(xlabel="step", ylabel=sensor)
+        axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1))
+        pictures.append(picture(axes, sensor))
+    rows = [
+        [
+            name,
+            f"{f.rollout.steps} of {len(f.rollout.epistemic)}",
+            f"{f.rollout.epistemic[-1] / f.rollout.ceiling:,.2f}",
+        ]
+        for name, f in forecasts.items()
+    ]
+    text = "Lines are medians, and bands hold 90% of outcomes. A cross marks where the model stops predicting."
+    return Section(
+        "Futures",
+        text,
+        pictures,
+        [["Actions", "Chunks predicted", "Epistemic uncertainty over its ceiling"], *rows],
+        columns=2,
+    )

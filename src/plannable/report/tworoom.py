@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from plannable.envs.spot import SIZE
-from plannable.envs.tworoom import GOAL_RADIUS, HIGH, LOW, TwoRoom, route_length
+from plannable.envs.tworoom import GOAL_RADIUS, HIGH, LOW, SIZE, TwoRoom, route_length
 from plannable.evaluation.evaluate import Result
-from plannable.model.world_model import WorldModel
-from plannable.planning.costs import make_cost
 from plannable.report.page import BLUE, ORANGE, Picture, Section, new_plot, picture
+from plannable.tasks.observation import make_cost
+from plannable.world.world_model import WorldModel
 
 GRID, ZOOM, HEADER = 48, 2, 36
 

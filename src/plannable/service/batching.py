@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plannable.service.limits import overloaded
+from plannable.service.access import overloaded
 
 QUICK = 0.02  # seconds
 MOST_SHAPES = 256

@@ -11,12 +11,13 @@ from PIL import Image
 from plannable.data.images import fitted_size
 from plannable.data.modalities import is_image
 from plannable.data.transitions import Trail, Transitions
-from plannable.loop.ledger import LOCAL
+from plannable.fleet.ledger import LOCAL
 from plannable.policy.interface import Decision, Profile, Receipt
 from plannable.policy.stepping import ServedAgent
 from plannable.runtime.errors import require
 from plannable.service.connection import Connection
 from plannable.service.outbox import Outbox
+from plannable.tasks.base import Task
 
 POLL_SECONDS = 0.25
 
@@ -81,7 +82,11 @@ class Client:
         goal_is_whole: bool = True,
         last_action: np.ndarray | None = None,
         max_change: np.ndarray | None = None,
+        task: Task | None = None,
     ) -> Decision:
+        require(
+            task is None, "A task's code cannot travel to the server. Give an observation as the goal, or use a Fleet."
+        )
         query = {"goal": goal, "committed": committed, "previous": previous, "goal_is_whole": goal_is_whole}
         query |= {"last_action": last_action, "max_change": max_change}
         return Decision(**self._ask("/plan", state=vars(state), **query))

@@ -17,7 +17,7 @@ from plannable.data.observations import Inputs
 from plannable.data.transitions import Trail
 from plannable.policy.interface import Profile
 from plannable.runtime.errors import PlannableError, require
-from plannable.service.limits import Limits, Refusal, at_most
+from plannable.service.access import Limits, Refusal, at_most
 from plannable.service.schemas import Packed, Picture, Query, Report, State
 from plannable.service.wire import MAX_AXES, listed, packed, unpacked
 

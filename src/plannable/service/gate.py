@@ -12,9 +12,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plannable.runtime.errors import is_out_of_memory
-from plannable.service.limits import Limits, Refusal, at_most, overloaded
-from plannable.service.metrics import Metrics
-from plannable.service.tokens import Member, digest
+from plannable.service.access import Limits, Member, Refusal, at_most, digest, overloaded
+from plannable.service.status import Metrics
 
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 BODY_SECONDS = 30.0

@@ -11,14 +11,15 @@ import numpy as np
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from plannable.data.transitions import Transitions
-from plannable.loop.fleet import Fleet
-from plannable.loop.verification import REGIONS, Region
+from plannable.fleet.fleet import Fleet
+from plannable.fleet.verification import Region
 from plannable.service import schemas
+from plannable.service.access import Limits, Refusal, at_most
 from plannable.service.converting import answer, decoded, trail_of
-from plannable.service.limits import Limits, Refusal, at_most
-from plannable.service.metrics import Metrics
+from plannable.service.status import Metrics
 
 POLL_SECONDS = 2.0
+MOST_PRIORITIES = 48
 
 
 def may_update(request: Request) -> None:
@@ -52,12 +53,12 @@ class Learning:
         self._metrics.anomalies.inc(int(receipt.anomalies.sum()) if receipt.stored else 0)
         return answer(vars(receipt), report)
 
-    def priorities(self, count: Annotated[int, Query(ge=1, le=REGIONS)] = 10) -> list[Region]:
+    def priorities(self, count: Annotated[int, Query(ge=1, le=MOST_PRIORITIES)] = 10) -> list[Region]:
         """The latent regions where the model diverges most from recent reports."""
         fleet = self._fleet
         with self._ranking:
             if self._ranked[0] != (now := (fleet.ledger.contributors(), fleet.versions.current.number)):
-                self._ranked = now, fleet.priorities(REGIONS)
+                self._ranked = now, fleet.priorities(MOST_PRIORITIES)
             return self._ranked[1][:count]
 
     def model(self) -> dict[str, Any]:

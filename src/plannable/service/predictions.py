@@ -12,16 +12,16 @@ from fastapi import APIRouter, Response
 from starlette.concurrency import run_in_threadpool
 
 from plannable.data.transitions import Trail
-from plannable.loop.fleet import Fleet
+from plannable.fleet.fleet import Fleet
+from plannable.model.actions import check_broadcast, checked_actions
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.inputs import check_broadcast, checked_actions
-from plannable.model.state import State
+from plannable.model.dynamics import State
 from plannable.policy.local import as_state
 from plannable.runtime.errors import require
 from plannable.service import schemas
+from plannable.service.access import Limits, at_most
 from plannable.service.batching import Arrays, Batcher
 from plannable.service.converting import answer, decoded, numbers, trail_of
-from plannable.service.limits import Limits, at_most
 
 
 class Predictions:

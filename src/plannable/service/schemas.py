@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from plannable.loop.ledger import LOCAL, LONGEST_NAME
+from plannable.fleet.ledger import LOCAL, LONGEST_NAME
 from plannable.model.config import MAX_CHUNKS
 from plannable.service.wire import MAX_AXES
 

@@ -16,17 +16,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from plannable.loop.fleet import Fleet
-from plannable.loop.ledger import Conflict
+from plannable.fleet.fleet import Fleet
+from plannable.fleet.ledger import Conflict
 from plannable.runtime.errors import PlannableError, require, require_positive
+from plannable.service.access import Limits, Member, Refusal, read_members
 from plannable.service.gate import Gate, error_response, is_loopback
 from plannable.service.learning import Learning
-from plannable.service.limits import Limits, Refusal
-from plannable.service.metrics import Metrics
 from plannable.service.predictions import Predictions
 from plannable.service.schemas import Failure
-from plannable.service.status import POLICY, status_page
-from plannable.service.tokens import Member, read_members
+from plannable.service.status import POLICY, Metrics, status_page
 
 
 def make_app(fleet: Fleet, members: Mapping[str, Member] | None = None, limits: Limits | None = None) -> FastAPI:
@@ -104,8 +102,8 @@ def serve(
     except OSError as error:
         raise PlannableError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    config = fleet.model.config
-    if config.encoder == "conv" and config.predictor.width < 256 and "OMP_NUM_THREADS" not in os.environ:
+    is_small = not fleet.model.has_heavy_encoder and fleet.model.config.predictor.width < 256
+    if is_small and "OMP_NUM_THREADS" not in os.environ:
         # A small model gains little from more, and their idle spinning starves the HTTP work.
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     if update_after:

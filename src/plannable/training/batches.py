@@ -9,19 +9,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from plannable.data.column import Column, cached
 from plannable.data.corpus import Corpus
 from plannable.data.store import ACTIONS, OBSERVED
-from plannable.data.windows import Windows
-from plannable.model.world_model import WorldModel
 from plannable.runtime import ranks
 from plannable.runtime.devices import autocast
+from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress
+from plannable.world.world_model import WorldModel
 
 BYTES_PER_THREAD = 2 << 20
-ACTIVE_SHARE = 0.25
 
 
 def prepared(model: WorldModel, corpus: Corpus, folder: Path, progress: Progress) -> Corpus:
@@ -56,15 +56,45 @@ def gather(column: Column, rows: np.ndarray, device: torch.device, pool: ThreadP
     return out
 
 
+class Windows:
+    """Draws uniform windows of `frames` frames, `stride` steps apart, that never cross an episode's end."""
+
+    def __init__(self, corpus: Corpus, frames: int, stride: int) -> None:
+        self._span, self._stride, self._starts = (frames - 1) * stride, stride, corpus.starts
+        self._edges = np.concatenate([[0], np.maximum(corpus.lengths - self._span, 0).cumsum()])
+        require(len(self), f"No episode lasts the {self._span} steps of a window. Bring longer episodes.")
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def sample(
+        self, count: int, rng: np.random.Generator
+    ) -> tuple[Int[np.ndarray, "count frames"], Int[np.ndarray, "count steps"]]:
+        """Give the rows of the frames, and the rows of every action between them."""
+        picks = rng.integers(len(self), size=count)
+        episodes = np.searchsorted(self._edges, picks, side="right") - 1
+        rows = (self._starts[episodes] + picks - self._edges[episodes])[:, None] + np.arange(self._span + 1)
+        return rows[:, :: self._stride], rows[:, :-1]
+
+
 class WindowBatches:
     """Each step's windows: their raw actions, what they have (actions, then each modality), and their frames.
 
     Each rank takes its share of one global batch.
     """
 
-    def __init__(self, corpus: Corpus, frames: int, stride: int, batch: int, seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        frames: int,
+        stride: int,
+        batch: int,
+        seed: int,
+        device: torch.device,
+        active_share: float = 0.25,
+    ) -> None:
         self._corpus, self._seed, self._device = corpus, seed, device
-        self._pools = _pools(corpus, frames, stride, batch)
+        self._pools = _pools(corpus, frames, stride, batch, active_share)
         self._columns = [ACTIONS, *(OBSERVED + name for name in corpus.observations)]
         self._share = slice(ranks.rank(), None, ranks.world_size())
         self._pool = ThreadPoolExecutor(10)
@@ -96,7 +126,7 @@ class WindowBatches:
         return [gather(self._corpus.actions, actions, self._device), torch.from_numpy(has), *observed]
 
 
-def _pools(corpus: Corpus, frames: int, stride: int, batch: int) -> list[tuple[Windows, int]]:
+def _pools(corpus: Corpus, frames: int, stride: int, batch: int, share: float) -> list[tuple[Windows, int]]:
     """Windows with actions keep a share of the batch, however many passive ones there are."""
     usable = corpus.where(corpus.lengths > (frames - 1) * stride)
     if usable.is_active.all() or not usable.is_active.any():
@@ -104,7 +134,7 @@ def _pools(corpus: Corpus, frames: int, stride: int, batch: int) -> list[tuple[W
     active, passive = (
         Windows(usable.where(chosen), frames, stride) for chosen in (usable.is_active, ~usable.is_active)
     )
-    count = min(batch - 1, math.ceil(batch * max(ACTIVE_SHARE, len(active) / (len(active) + len(passive)))))
+    count = min(batch - 1, math.ceil(batch * max(share, len(active) / (len(active) + len(passive)))))
     return [(active, count), (passive, batch - count)]
 
 

@@ -1,9 +1,10 @@
-"""Settings for `train` and `fit`. The command line is derived from these."""
+"""The options of `train` and `fit`, from which their commands are derived, and the presets that those change."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from plannable.model.config import MAX_CHUNKS, MAX_HISTORY, SENTENCE_ENCODER, EncoderKind, PredictorConfig, ViTConfig
+from plannable.model.config import MAX_CHUNKS, MAX_HISTORY, PredictorConfig
+from plannable.model.recipe import SENTENCE_ENCODER, Recipe, Settings, changed
 from plannable.runtime.errors import require, require_positive
 
 
@@ -16,6 +17,8 @@ class FitConfig:
     frames: int = 2_500_000
     """At most this many frames are encoded and fitted on."""
     seed: int = 0
+    settings: tuple[str, ...] = ()
+    """Changes to the recipe, such as heads.reach.expectile=0.8."""
 
     def check(self) -> None:
         require_positive(steps=self.steps, minutes=self.minutes, frames=self.frames)
@@ -64,6 +67,8 @@ class TrainConfig:
     """Stop the gradient at the prediction's target."""
     sentence_encoder: str = SENTENCE_ENCODER
     """For text: the hub name or the folder of a frozen encoder."""
+    settings: tuple[str, ...] = ()
+    """Changes to the recipe, such as heads.reach.expectile=0.8."""
 
     def check(self) -> None:
         names = ("steps", "minutes", "action_block", "latent", "width", "history", "batch", "learning_rate")
@@ -78,63 +83,42 @@ class TrainConfig:
         require((self.rollout or 0) <= MAX_CHUNKS, f"--rollout must be at most {MAX_CHUNKS}.")
         require((self.batch or 2) >= 2 and (self.latent or 2) >= 2, "--batch and --latent must be at least 2.")
 
-    def recipe(self, needed_history: int = 1) -> "Recipe":
-        """The preset, with what this configuration sets, and the history that the data asks for."""
-        names = {field.name for field in fields(Recipe)}
-        given: dict[str, Any] = {k: v for k, v in vars(self).items() if k in names and v is not None}
-        recipe = replace(PRESETS[self.preset], **given)
+    def recipe(self, needed_history: int = 1) -> Recipe:
+        """Change the preset by these options, and give it the history that the data asks for."""
+
+        def given(*names: str) -> dict[str, Any]:
+            return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+        training = given("steps", "batch", "learning_rate", "rollout", "shift", "held_out", "stop_gradient")
+        training["weights"] = given("sigreg", "reconstruct", "inverse", "straighten")
+        training |= {"cpu_batch": None} if self.batch else {}
+        encoders = {
+            "text": {"weights": self.sentence_encoder},
+            "image": {"size": self.image_size} if self.image_size else {},
+        }
+        recipe = changed(Recipe(), PRESETS[self.preset])
+        recipe = changed(recipe, {"model": given("action_block", "latent"), "training": training, "encoders": encoders})
         if width := self.width:
-            predictor = replace(recipe.predictor, width=width, hidden=2 * width, depth=2 if width < 256 else 3)
-            recipe = replace(recipe, predictor=predictor, projector=2 * width, channels=max(32, width // 8))
-        history = self.history or max(needed_history, recipe.predictor.history)
-        heads = recipe.predictor.heads or (4 if history > 1 else 0)
-        return replace(recipe, predictor=replace(recipe.predictor, history=history, heads=heads))
-
-
-@dataclass(frozen=True)
-class Recipe:
-    objective: Literal["lewm", "pldm"] = "lewm"
-    encoder: EncoderKind = "conv"
-    image_size: int = 64
-    latent: int = 32
-    channels: int = 32
-    edges: float = 0.35
-    projector: int = 256
-    vit: ViTConfig = ViTConfig()
-    predictor: PredictorConfig = PredictorConfig()
-    steps: int = 3000
-    batch: int = 128
-    frames: int = 4  # per window, unless the history or the rollout needs more
-    rollout: int = 0
-    refine: float = 0.7  # steps of rollout training on frozen latents, per step of joint training
-    sigreg: float = 0.09
-    reconstruct: float = 0.0
-    inverse: float = 0.0
-    directions: int = 64  # of SIGReg
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.01
-    shift: int | None = None
+            predictor = {"width": width, "hidden": 2 * width, "depth": 2 if width < 256 else 3}
+            recipe = changed(recipe, {"model": {"predictor": predictor, "projector": 2 * width}})
+        history = self.history or max(needed_history, recipe.model.predictor.history)
+        predictor = {"history": history, "heads": recipe.model.predictor.heads or (4 if history > 1 else 0)}
+        return changed(recipe, {"model": {"predictor": predictor}}).with_heads_to_scale().with_settings(self.settings)
 
 
 LEWM_PREDICTOR = PredictorConfig(
     history=3, width=192, depth=6, hidden=2048, heads=16, head_width=64, dropout=0.1, action_hidden=768, projector=2048
 )
+PLDM_WEIGHTS = {"variance": 4.0, "covariance": 1.0, "time_variance": 0.25, "time_covariance": 0.01, "smoothness": 0.25}
 
-PRESETS = {
-    "small": Recipe(reconstruct=4.0, inverse=0.5),
-    "pldm": Recipe(objective="pldm", inverse=0.5),
-    "dino": Recipe(encoder="dino", image_size=112, vit=ViTConfig(384, 12, 6, 1536, 14, 1e-6), shift=0),
-    "lewm": Recipe(
-        encoder="vit",
-        image_size=224,
-        latent=192,
-        projector=2048,
-        predictor=LEWM_PREDICTOR,
-        steps=50_000,
-        refine=0.0,
-        directions=1024,
-        learning_rate=2e-4,
-        weight_decay=1e-3,
-        shift=0,
-    ),
+PRESETS: dict[str, Settings] = {  # as changes to the default recipe
+    "small": {"training": {"weights": {"reconstruct": 4.0, "inverse": 0.5}}},
+    "pldm": {"training": {"objective": "pldm", "weights": {"inverse": 0.5, **PLDM_WEIGHTS}}},
+    "dino": {"encoders": {"image": {"name": "dino"}}, "training": {"shift": 0}},
+    "lewm": {
+        "encoders": {"image": {"name": "vit"}},
+        "model": {"widest_latent": 192, "projector": 2048, "predictor": vars(LEWM_PREDICTOR)},
+        "training": {"steps": 50_000, "refine": 0.0, "directions": 1024, "learning_rate": 2e-4, "weight_decay": 1e-3}
+        | {"shift": 0, "cpu_batch": 16},  # The paper's batch of 128 takes more memory than a laptop has.
+    },
 }

@@ -1,42 +1,25 @@
-"""Fit what planning needs to a frozen model."""
+"""Fit a model's heads to frozen latents, after checking that the data is that model's."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus, Data
 from plannable.data.schema import Schema
-from plannable.model import checkpoint
-from plannable.model.distances import DistanceHead
-from plannable.model.prior import ActionPrior
-from plannable.model.routes import Routes
-from plannable.model.world_model import WorldModel
+from plannable.data.store import OBSERVED
+from plannable.heads.base import fit_heads, spelt_out
+from plannable.model.table import LatentTable, encoding_work
+from plannable.planning.strategies import make_strategy
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
-from plannable.runtime.progress import Progress, silent
-from plannable.training.anchoring import anchored_again, choose_anchors
-from plannable.training.budget import Budget, Clock
-from plannable.training.calibration import DecoderObjective, NoiseObjective, calibrate, remember
+from plannable.runtime.progress import Budget, Clock, Progress, silent
 from plannable.training.config import FitConfig
-from plannable.training.costs import ReachObjective, TaskObjective, TRMObjective, imagine
-from plannable.training.loop import Objective, Trainer
-from plannable.training.matching import matched, split_unseen
 from plannable.training.monitor import final_check
-from plannable.training.painting import PainterObjective
-from plannable.training.prior import PriorObjective
 from plannable.training.selection import choose_planning
-from plannable.training.table import LatentTable, encoding_work
-
-HELD_OUT_FRAMES = 50_000
-ENCODING_WORK = 3e13  # operations on a CPU, or about 5 minutes, which bounds the frames of a slow encoder
-BASE_STEPS = 3000
-RESERVE = 0.5  # time for calibrating and choosing a planner, in units of the time for `reach`
-TRIAL_WORK = 5e5  # for choosing a planner, per step of `reach`: decisions times the predictor's parameters
-WORSE = 0.25  # of "nothing changes". Data on which the error doubles, and rises by this much, is another world's
-SHORT_HORIZON = 2  # chunks, for TRM's control
+from plannable.world import checkpoint
+from plannable.world.world_model import WorldModel
 
 
 def fit(
@@ -51,6 +34,8 @@ def fit(
     config.check()
     clock = Clock.start(config.minutes)
     model = checkpoint.load(path, device, fitted=False)
+    changeable = ("heads", "optimiser", "fitting", "trial", "planning", "safety", "updating")
+    model.recipe = spelt_out(model.recipe.with_settings(config.settings, changeable))
     with exclusive(Path(path)), torch.random.fork_rng([]):
         if "imported_from" in model.record:  # all that it knows of its actions came from an earlier fit
             model.action_codec, model.schema = None, Schema()
@@ -59,7 +44,7 @@ def fit(
         model.schema = corpus.schema.joined(model.schema)
         torch.manual_seed(config.seed)
         tables = encode_tables(model, *split_unseen(model, corpus), config, clock, progress)
-        fit_parts(model, *tables, config, clock, progress)
+        fit_model(model, *tables, config, clock, progress)
         checkpoint.save_fitted(model, Path(path))
     return model
 
@@ -68,120 +53,77 @@ def encode_tables(
     model: WorldModel, train: Corpus, held: Corpus, config: FitConfig, clock: Clock, progress: Progress
 ) -> tuple[LatentTable, LatentTable]:
     """With no time limit, how much is encoded depends on the work alone, so that a run can be repeated."""
-    seconds, frames = (
-        clock.share(0.3),
-        ENCODING_WORK * (300 if model.device.type == "cuda" else 1) / encoding_work(model, train),
-    )
+    seconds, size = clock.share(0.3), model.recipe.fitting
+    frames = size.encoding_work * (300 if model.device.type == "cuda" else 1) / encoding_work(model, train)
     return (
         LatentTable.encode(model, train.at_most(min(config.frames, int(0.8 * frames))), 0.8 * seconds, progress),
-        LatentTable.encode(model, held.at_most(min(HELD_OUT_FRAMES, int(0.2 * frames))), 0.2 * seconds),
+        LatentTable.encode(model, held.at_most(min(size.held_out_frames, int(0.2 * frames))), 0.2 * seconds),
     )
 
 
-def fit_parts(
+def fit_model(
     model: WorldModel, train: LatentTable, held: LatentTable, config: FitConfig, clock: Clock, progress: Progress
 ) -> None:
-    torch.manual_seed(config.seed)
+    """Measure the networks, then give the model its heads and its default planner."""
     model.eval().requires_grad_(False)
     errors, before = final_check(model, train.acted, held), model.record.get("held_out", {}).get("error", math.inf)
     require(
-        before == math.inf or errors["error"] <= max(2 * before, before + WORSE),
-        f'On this data the model\'s error is {errors["error"]:.3g} of "nothing changes", against {before:.3g} on '
-        "its own, "
-        "so the data shows another world, camera or kind of action. The model is unchanged. Train a new one on "
+        errors["error"] <= max(2 * before, before + model.recipe.fitting.worse) or before == math.inf,
+        f'On this data the model\'s error is {errors["error"]:.3g} of "nothing changes", against {before:.3g} on its '
+        "own, so the data shows another world, camera or kind of action. The model is unchanged. Train a new one on "
         "this data.",
     )
-    model.record["held_out"] = errors
-    steps = config.steps or default_steps(train)
-    model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
-    if not train.corpus.is_active.any():
-        return
-    _train_parts(model, _parts(model, train, steps), RESERVE * steps, config.seed, clock, progress)
-    model.fitted["routes"] = Routes.build(train.latents, train.starts(1), model.action_block, model.part("reach"))
-    model.fitted["anchors"] = choose_anchors(model, train.acted)
-    model.record["held_out"] |= calibrate(model, train.acted, held)
-    work = TRIAL_WORK * (30 if model.device.type == "cuda" else 1) * steps
-    budget = Budget(work / sum(p.numel() for p in model.predictor.parameters()), clock.share(0.8))
-    model.record["planning"] = choose_planning(model, train, held, budget, progress)
+    steps = model.record["fit_steps"] = config.steps or default_steps(model, train)
+    model.heads = fit_heads(model, train, held, steps, seed=config.seed, clock=clock, progress=progress)
+    model.record["held_out"] = errors | {name: x for head in model.heads for name, x in head.figures.items()}
+    if train.corpus.is_active.any():
+        work = model.recipe.trial.work * (30 if model.device.type == "cuda" else 1) * steps
+        budget = Budget(work / sum(p.numel() for p in model.predictor.parameters()), clock.share(0.8))
+        model.record["planning"] = choose_planning(model, train, held, budget, progress)
+        make_strategy(None, model)  # A default that the recipe names has to exist.
 
 
-def refresh_parts(model: WorldModel, train: LatentTable, held: LatentTable, steps: int, progress: Progress) -> None:
-    """Bring the parts that depend on the dynamics up to date with a new predictor, going on from where they are."""
-    limits = model.part("uncertainty").limits
-    model.fitted["memory"], model.fitted["uncertainty"] = remember(model, train)
-    parts = {
-        name: part for name, part in _parts(model, train, steps).items() if name in ("reach", "prior", "noise", "trm")
-    }
-    for name in ("reach", "prior"):
-        parts[name].head.load_state_dict(model.part(name).state_dict())
-    parts["reach"].objective.get_submodule("target").load_state_dict(model.part("reach").state_dict())
-    parts["reach"] = replace(parts["reach"], learning_rate=parts["reach"].learning_rate / 4)
-    _train_parts(model, parts, 0, 0, Clock(math.inf), progress)
+def default_steps(model: WorldModel, table: LatentTable) -> int:
+    size = model.recipe.fitting
+    return min(max(len(table) // size.frames_per_step, size.base_steps), size.most_steps)
 
-    def at_least_a_chunk(source: Tensor, target: Tensor) -> Tensor:
-        """Few reports leave `reach` optimistic, and routes would follow its errors."""
-        return model.part("reach")(source, target).clamp_min(model.action_block)
 
-    model.fitted["routes"] = Routes.build(
-        train.latents, train.starts(1), model.action_block, at_least_a_chunk, model.part("routes")
+def matched(model: WorldModel, data: Data) -> Corpus:
+    """Open the data, once it is known to hold what the model observes and the actions that it takes."""
+    corpus, config = Corpus.open(data, model.schema), model.config
+    found = {name: column.row_shape for name, column in corpus.observations.items()}
+    for name, shape in config.modalities.items():
+        fits = corpus.kinds.get(name) == config.kind(name) and (name not in config.sensors or found[name] == shape)
+        require(
+            fits or (config.fills and name not in found),
+            f"The model observes '{name}' {shape}, but the data holds {found}.",
+        )
+    require(
+        corpus.has([OBSERVED + name for name in config.modalities], corpus.starts).any(1).all(),
+        f"Some episodes have none of {list(config.modalities)}, which the model observes.",
     )
-    if "anchors" in model.fitted:
-        model.fitted["anchors"] = anchored_again(model, model.part("anchors"))
-    calibrate(model, train.acted, held)
-    model.part("uncertainty").limits.clamp_(min=limits)  # the weights have seen the old part of `held`
+    require(corpus.is_active.any(), "The data has no actions. Add episodes that have them.")
+    corpus = replace(corpus, observations={n: c for n, c in corpus.observations.items() if n in config.modalities})
+    require(
+        corpus.action_space.width == model.config.action_width,
+        f"The model takes actions of width {model.config.action_width} in chunks of {model.action_block}, "
+        f"but the data's have width {corpus.action_space.width}.",
+    )
+    return corpus
 
 
-def _train_parts(
-    model: WorldModel, parts: dict[str, "_Part"], reserve: float, seed: int, clock: Clock, progress: Progress
-) -> None:
-    remaining = sum(part.steps for part in parts.values()) + reserve
-    for name, part in parts.items():
-        model.fitted[name] = part.head
-        budget = Budget(math.ceil(part.steps), clock.share(max(part.steps / remaining, 1e-9)))
-        Trainer(part.objective, part.learning_rate, part.weight_decay, seed).finish(budget, f"fit {name}", progress)
-        remaining -= part.steps
-    model.eval().requires_grad_(False)
-
-
-def default_steps(table: LatentTable) -> int:
-    return min(max(len(table) // 30, BASE_STEPS), 40_000)
-
-
-@dataclass(frozen=True)
-class _Part:
-    head: nn.Module
-    objective: Objective
-    steps: float
-    learning_rate: float
-    weight_decay: float = 1e-4
-
-
-def _parts(model: WorldModel, table: LatentTable, steps: int) -> dict[str, _Part]:
-    """The parts that are trained. `reach` and the prior grow with the predictor and with the data."""
-    latent = model.config.latent
-    wide = model.config.predictor.width >= 256
-    imagined = imagine(model, table)
-    batch = 4096 if model.device.type == "cuda" else 1024
-    few = min(steps, BASE_STEPS) / 3
-    reach = DistanceHead(latent, *((512, 2) if wide else (256, 0)), unit=20.0).to(model.device)
-    prior = ActionPrior(latent, model.config.chunk, *((512, 3) if wide else (192, 2))).to(model.device)
-    acted = table.acted
-    noise = NoiseObjective(model, acted)
-    parts = {
-        "reach": _Part(reach, ReachObjective(reach, table, imagined, batch), steps, 1e-3 if wide else 6e-3),
-        "prior": _Part(prior, PriorObjective(prior, table, imagined, batch), 1.5 * steps - 3 * few, 2e-3, 0.01),
-        "noise": _Part(noise.head, noise, few, 4e-3),
-    }
-    for name, gap in (("trm", None), ("trm_shuffled", None), ("trm_short", SHORT_HORIZON * model.action_block)):
-        head = DistanceHead(latent).to(model.device)
-        parts[name] = _Part(head, TRMObjective(head, table, imagined, gap, name == "trm_shuffled"), few, 1e-3)
-    if acted.states is not None:
-        head = DistanceHead(latent).to(model.device)
-        task = TaskObjective(head, acted, imagined if acted is table else imagine(model, acted))
-        parts["task"] = _Part(head, task, max(few, steps / 10), 2e-3)
-    if model.config.sensors and (sensed := table.having(model.config.sensors)):
-        decoder = DecoderObjective(model, sensed, model.config.sensors)
-        parts["decoder"] = _Part(decoder.head, decoder, 1.5 * few, 4e-3)
-    if painter := PainterObjective.of(model, table):
-        parts["painter"] = _Part(painter.head, painter, few, 3e-3)
-    return parts
+def split_unseen(model: WorldModel, corpus: Corpus) -> tuple[Corpus, Corpus]:
+    """Hold out only episodes that the weights never saw, and no more of them than usual. The rest are fitted on."""
+    seen, unseen = corpus.acted().seen_in(model.record)
+    span = model.action_block * model.config.predictor.history
+    if not len(seen):
+        return corpus.split(model.recipe.training.held_out, span)
+    require(
+        (unseen.lengths > span).any(),
+        "The model was trained on every one of these episodes, and this needs others. "
+        "Add the episodes that training held out, or new ones.",
+    )
+    held = unseen.where(unseen.lengths > span).at_most(int(model.recipe.training.held_out * corpus.lengths.sum()))
+    rest = corpus.partition(held.keys)[1]
+    shortened = seen.partition(held.keys)[0]  # a single long episode, whose end was held out
+    return rest.plus(shortened), held

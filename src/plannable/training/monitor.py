@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
-from plannable.data.windows import Windows
-from plannable.model.errors import LinearProbe, prediction_errors
 from plannable.model.layers import GlobalBatchNorm
-from plannable.model.world_model import WorldModel
+from plannable.model.metrics import LinearProbe, prediction_errors
+from plannable.model.recipe import Training
+from plannable.model.table import LatentTable, encode_rows
+from plannable.model.trainer import Trainer
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
-from plannable.training.batches import gather
-from plannable.training.loop import Trainer
-from plannable.training.table import LatentTable, encode_rows
+from plannable.training.batches import Windows, gather
+from plannable.world.world_model import WorldModel
 
 REPORTED_CHUNKS = 5
-RISE, GAP = 1.15, 4.0  # of the held-out error, over its lowest and over the training error
 COLLAPSED_BELOW, DIVERGED_ABOVE = 0.003, 1000.0  # mean variance of a latent dimension; the target is 1
 
 
@@ -90,7 +89,8 @@ def check_health(errors: dict[str, Any], step: int, on_training_data: Callable[[
 class Overfitting:
     """Keeps the best weights so far. A time budget can be far more than a small dataset needs."""
 
-    def __init__(self, trainer: Trainer, on_training_data: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, trainer: Trainer, on_training_data: Callable[[], dict[str, Any]], settings: Training) -> None:
+        self._rise, self._gap = settings.overfit_rise, settings.overfit_gap
         self._trainer, self._on_training_data, self._lowest = trainer, on_training_data, math.inf
         self.best: dict[str, Tensor] = {}
 
@@ -99,4 +99,4 @@ class Overfitting:
         if error < self._lowest and self._trainer.done < 1:
             self._lowest = error
             self.best = {name: x.to("cpu", copy=True) for name, x in self._trainer.state().items()}
-        return error > RISE * self._lowest and error > GAP * self._on_training_data()["error"]
+        return error > self._rise * self._lowest and error > self._gap * self._on_training_data()["error"]

@@ -1,67 +1,31 @@
-"""Objectives that train the encoder and the predictor together."""
+"""The objectives of the networks. Terms against collapse are statistics of the global batch, over all ranks."""
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Shaped, UInt8
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
-from plannable.model.branches import ConvBranch, SensorBranch
-from plannable.model.encoders import some_of
-from plannable.model.errors import straightness
+from plannable.model.dynamics import Predictor
+from plannable.model.encoders.base import some_of
+from plannable.model.latent_model import LatentModel
 from plannable.model.layers import mlp
-from plannable.model.world_model import WorldModel
-from plannable.runtime.ranks import global_mean
-from plannable.training.config import Recipe, TrainConfig
-from plannable.training.loop import Losses, Objective
-from plannable.training.regularisers import random_directions, sigreg, variance_covariance
-
-
-class Sketch(nn.Module):
-    """The error of redrawing what moves in a frame, at half its size, from its latent."""
-
-    def __init__(self, latent: int, branch: ConvBranch) -> None:
-        super().__init__()
-        self.foreground = branch.foreground
-        self.draw = mlp(latent, 256, 256, 3 * (branch.size // 2) ** 2)
-
-    def forward(self, latents: Float[Tensor, "n latent"], images: UInt8[Tensor, "n size size 3"]) -> Float[Tensor, "n"]:
-        target = F.avg_pool2d(self.foreground(images).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
-        return F.mse_loss(self.draw(latents), target.flatten(1), reduction="none").mean(1)
-
-
-class Reread(nn.Module):
-    """The error of reading the sensors off a latent, linearly, so that probes and distances see them too."""
-
-    def __init__(self, latent: int, branch: SensorBranch) -> None:
-        super().__init__()
-        self.standardise = branch.standardise
-        self.read = nn.Linear(latent, len(branch.standardise.mean))
-
-    def forward(self, latents: Float[Tensor, "n latent"], readings: Float[Tensor, "n sensors"]) -> Float[Tensor, "n"]:
-        return F.mse_loss(self.read(latents), self.standardise(readings), reduction="none").mean(1)
+from plannable.model.metrics import straightness
+from plannable.model.table import LatentTable, draw
+from plannable.model.trainer import Losses, Objective
+from plannable.runtime.ranks import from_first_rank, global_mean, world_size
 
 
 class JointObjective(Objective):
     """Predict the next latent. Subclasses add what keeps the encoder from making that trivial."""
 
-    def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
+    def __init__(self, model: LatentModel) -> None:
         super().__init__()
-        self.model, self.config, self.recipe = model, config, recipe
-        self.weights = {
-            "straighten": config.straighten,
-            "sigreg": recipe.sigreg,
-            "reconstruct": recipe.reconstruct,
-            "inverse": recipe.inverse,
-            "fill": 0.1,  # it trains the filler alone, and should not crowd the clipped gradient
-        }
-        if recipe.inverse:
+        self.model, self.settings, self.weights = model, model.recipe.training, model.recipe.training.weights
+        if self.weights.get("inverse"):
             self.inverse = mlp(2 * model.config.latent, 128, model.config.chunk)
-        self.sketches = nn.ModuleDict()
-        for index, branch in enumerate(model.encoder.branches if recipe.reconstruct else ()):
-            if isinstance(branch, ConvBranch):
-                self.sketches[str(index)] = Sketch(model.config.latent, branch)
-            elif type(branch) is SensorBranch and model.config.fills:  # alone, sensors have no rival for the latent
-                self.sketches[str(index)] = Reread(model.config.latent, branch)
+        encoders = model.encoder.named.values() if self.weights.get("reconstruct") else ()
+        heads = {str(index): encoder.reconstruction_head(model.config) for index, encoder in enumerate(encoders)}
+        self.reconstructions = nn.ModuleDict({index: head for index, head in heads.items() if head is not None})
 
     def regularise(
         self, latents: Float[Tensor, "n frames latent"], chunks: Float[Tensor, "n frames-1 chunk"]
@@ -78,59 +42,53 @@ class JointObjective(Objective):
         predictor = self.model.predictor
         logged = self.model.codec.to_chunks(actions)
         chunks = logged.masked_fill(~has[:, :1, None], torch.nan)
-        inputs = [x.flatten(0, 1) for x in prepared]
-        if self.recipe.shift:
-            # A predictor with a history would take a shift between frames for a velocity. One with none learns to
-            # ignore it.
-            alike = prepared[0].shape[1] if predictor.config.history > 1 else 1
-            inputs = [random_shift(x, self.recipe.shift, alike) if x.dtype == torch.uint8 else x for x in inputs]
+        # A predictor with a history would take a shift between frames for a velocity. One with none learns to ignore
+        # it.
+        alike, shift = prepared[0].shape[1] if predictor.config.history > 1 else 1, self.settings.shift or 0
+        inputs = [
+            each.augment(x.flatten(0, 1), shift, alike)
+            for each, x in zip(encoder.named.values(), prepared, strict=True)
+        ]
         features, frames = encoder.features(*inputs), prepared[0].shape[1]
         latents = encoder.fuse(features, has[:, 1:].repeat_interleave(frames, 0)).unflatten(0, (-1, frames))
-        targets = latents.detach() if self.config.stop_gradient else latents
+        targets = latents.detach() if self.settings.stop_gradient else latents
 
         def windows(x: Tensor) -> Tensor:
             return x.unfold(1, predictor.config.history, 1).mT
 
         predicted = predictor(windows(latents[:, :-1]), windows(chunks))
         losses = {"prediction": F.mse_loss(predicted, windows(targets[:, 1:]))}
-        if depth := self.recipe.rollout:
+        if depth := self.settings.rollout:
             rolled = predictor.rollout(latents[:, :1], chunks[:, :depth])
             losses["rollout"] = F.mse_loss(rolled, targets[:, 1 : depth + 1])
-        if self.sketches:
+        if self.reconstructions:
             errors = [
-                _mean_where(sketch(latents[:, 0], prepared[int(index)][:, 0]), has[:, 1 + int(index)])
-                for index, sketch in self.sketches.items()
+                _mean_where(head(latents[:, 0], prepared[int(index)][:, 0]), has[:, 1 + int(index)])
+                for index, head in self.reconstructions.items()
             ]
             losses["reconstruct"] = torch.stack(errors).mean()
-        if self.recipe.inverse:
+        if self.weights.get("inverse"):
             guesses = self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1)).float()
             losses["inverse"] = _mean_where((guesses - logged).square().mean((1, 2)), has[:, 0])
         if encoder.filler is not None:
             known, present = features[::frames].detach().float(), has[:, 1:]
             misses = (encoder.fill(known, some_of(present)) - known).square() / (known.var(0) + 1e-3)
             losses["fill"] = _mean_where(misses, present[:, encoder.owners])
-        if self.config.straighten:
+        if self.weights.get("straighten"):
             losses["straighten"] = 1 - straightness(latents)
         return losses | self.regularise(latents, chunks)
 
 
 class LeWMObjective(JointObjective):
+    """The objective of LeWorldModel (Maes et al., 2026) adds SIGReg alone."""
+
     def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
-        directions = random_directions(latents.shape[-1], self.recipe.directions, latents.device)
+        directions = random_directions(latents.shape[-1], self.settings.directions, latents.device)
         return {"sigreg": sigreg(latents, directions)}
 
 
 class PLDMObjective(JointObjective):
-    def __init__(self, model: WorldModel, config: TrainConfig, recipe: Recipe) -> None:
-        super().__init__(model, config, recipe)
-        self.weights = {
-            **self.weights,
-            "variance": 4.0,
-            "covariance": 1.0,
-            "time_variance": 0.25,
-            "time_covariance": 0.01,
-            "smoothness": 0.25,
-        }
+    """The objective of PLDM (Sobal et al., 2025) adds VICReg's terms over the batch and over time."""
 
     def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
         variance, covariance = variance_covariance(latents.transpose(0, 1), across_ranks=True)
@@ -151,16 +109,61 @@ def _mean_where(values: Tensor, counted: Tensor) -> Float[Tensor, ""]:
     return (values * counted).mean() / global_mean(counted.float().mean()).clamp_min(1e-6)
 
 
-def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int, frames: int = 1) -> UInt8[Tensor, "n h w 3"]:
-    """Shift each window of `frames` images by up to `reach` pixels, all of them alike so that nothing seems to move.
+KNOTS, REACH = 17, 3.0
 
-    Edges wrap round, so that it takes one copy of bytes.
-    """
-    count, _, width, channels = images.shape
-    flat, margin = images.flatten(1), reach * (width + 1) * channels
-    padded = torch.cat([flat[:, -margin:], flat, flat[:, :margin]], 1)
-    down, across = (
-        torch.randint(2 * reach + 1, (2, count // frames, 1), device=images.device).expand(-1, -1, frames).flatten(1)
-    )
-    starts = torch.arange(count, device=images.device) * padded.shape[1] + (down * width + across) * channels
-    return padded.flatten().unfold(0, flat.shape[1], 1)[starts].view_as(images)
+
+def random_directions(latent: int, count: int, device: torch.device) -> Float[Tensor, "latent count"]:
+    return from_first_rank(F.normalize(torch.randn(latent, count, device=device), dim=0))
+
+
+def sigreg(latents: Float[Tensor, "n frames latent"], directions: Float[Tensor, "latent count"]) -> Float[Tensor, ""]:
+    """SIGReg (Balestriero and LeCun, 2025) is the mean Epps–Pulley distance of random projections from N(0, 1)."""
+    t = torch.linspace(0, REACH, KNOTS, device=latents.device)[1:]  # at t = 0 the distance is zero
+    gaussian = torch.exp(-t.square() / 2)
+    with torch.autocast(latents.device.type, enabled=False):
+        phases = (latents.float() @ directions)[..., None] * t
+        real, imaginary = global_mean(torch.stack([phases.cos().mean(0), phases.sin().mean(0)]))
+        distance = ((real - gaussian).square() + imaginary.square()) * gaussian
+    trapezoid = (distance.sum(-1) - distance[..., -1] / 2) * REACH / (KNOTS - 1)
+    return 2 * trapezoid.mean() * len(latents) * world_size()
+
+
+def variance_covariance(
+    latents: Float[Tensor, "groups n latent"], across_ranks: bool
+) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
+    """VICReg (Bardes et al., 2022) charges each group for deviations short of 1, and for correlated dimensions."""
+    average = global_mean if across_ranks else torch.clone
+    with torch.autocast(latents.device.type, enabled=False):
+        centred = latents - average(latents.mean(1, keepdim=True))
+        covariance = average(centred.mT @ centred / latents.shape[1])
+    variance = covariance.diagonal(dim1=1, dim2=2)
+    off_diagonal = covariance.square().sum((1, 2)) - variance.square().sum(1)
+    return F.relu(1 - (variance + 1e-4).sqrt()).mean(), off_diagonal.mean() / latents.shape[-1]
+
+
+class RolloutObjective(Objective):
+    """Trains the predictor alone on rollouts of frozen latents. With no pixels, its steps are cheap."""
+
+    def __init__(
+        self, predictor: Predictor, table: LatentTable, batch: int, chunks: int, priority: Tensor | None = None
+    ) -> None:
+        """Windows are drawn in proportion to the `priority` of their first rows, if there is one."""
+        super().__init__()
+        self.predictor, self.table, self.batch = predictor, table, batch
+        self.chunks = table.most_chunks(chunks if chunks == 1 else max(chunks, predictor.config.history + 2))
+        self.starts = table.acted_starts(self.chunks)
+        if priority is not None:
+            self.starts = self.starts[torch.multinomial(priority[self.starts], 200_000, replacement=True)]
+        self.nulls = batch // 8 if table.is_passive.any() else 0  # enough to keep that token up
+        self.any_starts = table.starts(self.chunks) if self.nulls else self.starts
+
+    def forward(self) -> Losses:
+        starts = torch.cat([draw(self.any_starts, self.nulls), draw(self.starts, self.batch - self.nulls)])
+        rows = self.table.window(starts, self.chunks + 1)
+        latents, chunks = self.table.latents[rows], self.table.chunks(rows[:, :-1])
+        chunks[: self.nulls] = torch.nan
+        losses = {"rollout": F.mse_loss(self.predictor.rollout(latents[:, :1], chunks), latents[:, 1:])}
+        known = self.predictor.config.history
+        if 1 < known <= self.chunks:
+            losses["with_history"] = F.mse_loss(self.predictor.rollout(latents[:, :known], chunks), latents[:, known:])
+        return losses

@@ -17,20 +17,17 @@ from scipy.special import bdtrc
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from plannable.heads.distances import TRM
+from plannable.heads.memory import Memory, assign
+from plannable.heads.prior import ActionPrior
+from plannable.heads.routes import Routes
+from plannable.heads.uncertainty import Uncertainty
 from plannable.model.config import MAX_CHUNKS
-from plannable.model.memory import assign
-from plannable.model.state import State
-from plannable.model.world_model import WorldModel
+from plannable.model.dynamics import State
+from plannable.model.table import LatentTable
 from plannable.policy.local import LocalPolicy
-from plannable.runtime.progress import Progress
-from plannable.training.budget import Budget
-from plannable.training.table import LatentTable
-
-FALLBACK = "guided", "reach"
-LITTLE_DATA = 20_000  # frames with actions
-FEWEST_FOR_A_TRIAL = 1500  # frames. A model of fewer is no judge, and its landmarks are too coarse to head for
-GOALS = 48
-GOOD_ENOUGH, SIGNIFICANCE = 0.95, 0.05
+from plannable.runtime.progress import Budget, Progress
+from plannable.world.world_model import WorldModel
 
 
 @torch.no_grad()
@@ -38,15 +35,16 @@ def choose_planning(
     model: WorldModel, train: LatentTable, held: LatentTable, budget: Budget, progress: Progress
 ) -> dict[str, Any]:
     """`budget` counts one decision for one goal as a step."""
-    if _has_momentum(model, held):
-        return {"planner": "lookahead", "cost": "closest", "imagined_success": {}}
-    if len(train) < FEWEST_FOR_A_TRIAL:
-        return {"planner": FALLBACK[0], "cost": FALLBACK[1], "imagined_success": {}}
+    rules = model.recipe.trial
+    fallback, can_try = rules.candidates[0], all(kind in model.heads for kind in (Routes, ActionPrior, Uncertainty))
+    if (has_momentum := _has_momentum(model, held)) or len(train) < rules.fewest_frames or not can_try:
+        planner, cost = rules.with_momentum if has_momentum else fallback if can_try else ("cem", "latent")
+        return {"planner": planner, "cost": cost, "imagined_success": {}}
     may_decide = budget.meter()
     state, goals, chunks = _tasks(model, held)
-    routed = "guided_hierarchical" if len(train.acted) < LITTLE_DATA else "hierarchical"
-    candidates = ((routed, "reach"), FALLBACK, ("cem", "reach"), ("guided", "hybrid"))
-    trials, chosen = {}, FALLBACK
+    candidates = ((rules.routed[len(train.acted) >= rules.little_data], "reach"), *rules.candidates)
+    candidates = tuple(each for each in candidates if TRM in model.heads or each[1] not in ("trm", "hybrid"))
+    trials, chosen = {}, fallback
     for index, (planner, cost) in enumerate(candidates):
         progress("choose planner", index / len(candidates), f"{planner} with {cost}")
         policy = LocalPolicy(model, cost, planner, cautious=False, guard=False, compile=False)
@@ -54,12 +52,12 @@ def choose_planning(
         if reached is None:
             break
         trials[planner, cost] = reached
-        if reached.float().mean() >= GOOD_ENOUGH:
+        if reached.float().mean() >= rules.good_enough:
             chosen = planner, cost
             break
-    if chosen == FALLBACK and FALLBACK in trials:
+    if chosen == fallback and fallback in trials:
         best = max(trials, key=lambda candidate: int(trials[candidate].sum()))
-        chosen = best if _clearly_better(trials[best], trials[FALLBACK]) else FALLBACK
+        chosen = best if _clearly_better(trials[best], trials[fallback], rules.significance) else fallback
     progress("choose planner", 1.0, " with ".join(chosen))
     rates = {" with ".join(candidate): reached.float().mean().item() for candidate, reached in trials.items()}
     return {"planner": chosen[0], "cost": chosen[1], "imagined_success": rates}
@@ -67,8 +65,8 @@ def choose_planning(
 
 @torch.no_grad()
 def imagined_success(model: WorldModel, held: LatentTable) -> Tensor:
-    """Of the model's default agent, on later frames of held-out episodes."""
-    rows = held.windows(held.most_chunks(5) + 1, GOALS)
+    """Measure that of the model's default agent, on later frames of held-out episodes."""
+    rows = held.windows(held.most_chunks(5) + 1, model.recipe.trial.goals)
     budgets = torch.full_like(rows[:, 0], 2 * rows.shape[1])
     policy = LocalPolicy(model, cautious=False, compile=False)
     reached = _trial(policy, held.state(rows[:, :1]), held.latents[rows[:, -1]], budgets, Budget().meter())
@@ -90,12 +88,12 @@ def _has_momentum(model: WorldModel, held: LatentTable) -> bool:
 
 
 def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]:
-    """Starts, goals, and budgets of twice the known way there, in chunks.
+    """Make starts, goals, and budgets of twice the known way there, in chunks.
 
     A goal is a later frame of its episode, unless memory knows of routes that no rollout spans. Then half are such.
     """
-    ahead, routes = held.most_chunks(10), model.part("routes")
-    rows = held.windows(ahead + 1, GOALS)
+    ahead, routes = held.most_chunks(10), model.heads[Routes]
+    rows = held.windows(ahead + 1, model.recipe.trial.goals)
     starts, goals = held.latents[rows[:, 0]], held.latents[rows[:, -1]]
     budgets = torch.full((len(rows),), 2 * ahead, device=rows.device)
     pool = held.latents[:: len(held) // 256 + 1]
@@ -110,7 +108,7 @@ def _tasks(model: WorldModel, held: LatentTable) -> tuple[State, Tensor, Tensor]
 def _trial(
     policy: LocalPolicy, state: State, goals: Tensor, budgets: Tensor, may_decide: Callable[[int], bool]
 ) -> Bool[Tensor, "goals"] | None:
-    """Which goals are reached, or `None` if the budget runs out.
+    """Say which goals are reached, or `None` if the budget runs out.
 
     Each prediction is moved to the nearest remembered frame, so that errors cannot add up to an unreal state.
     """
@@ -123,17 +121,17 @@ def _trial(
             return None
         plans = policy.search(state, goals[live], plans)[0]
         predicted = model.predict(state, plans[:, :1])
-        around = model.part("memory").nearby(predicted[:, 0])[0]
+        around = model.heads[Memory].nearby(predicted[:, 0])[0]
         latents = around[range(len(live)), (around - predicted).square().sum(-1).argmin(1)]
-        state = state.after(plans[:, 0], latents, model.config.predictor.history)
-        reached[live] = (latents - goals[live]).square().mean(1) <= model.part("uncertainty").goal_radius
+        state = model.advance(state, plans[:, 0], latents)
+        reached[live] = policy.task.is_met(model, state.summary, goals[live])
         budgets = budgets - 1
         going = ~reached[live] & (budgets[live] > 0)
         live, state, plans = live[going], state[going], plans[going]
     return reached
 
 
-def _clearly_better(first: Bool[Tensor, "goals"], second: Bool[Tensor, "goals"]) -> bool:
-    """The sign test, on the goals where they differ. A trial that mostly fails is no evidence."""
+def _clearly_better(first: Bool[Tensor, "goals"], second: Bool[Tensor, "goals"], significance: float) -> bool:
+    """Apply the sign test, on the goals where they differ. A trial that mostly fails is no evidence."""
     wins, differing = int((first & ~second).sum()), int((first ^ second).sum())
-    return first.float().mean().item() > 0.5 and differing > 0 and bdtrc(wins - 1, differing, 0.5) < SIGNIFICANCE
+    return first.float().mean().item() > 0.5 and differing > 0 and bdtrc(wins - 1, differing, 0.5) < significance

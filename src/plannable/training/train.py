@@ -5,24 +5,40 @@ appears only when the whole job is done.
 """
 
 import gc
-from contextlib import ExitStack
-from dataclasses import asdict
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus, Data
-from plannable.data.store import fingerprint
-from plannable.model import checkpoint
-from plannable.model.world_model import WorldModel
+from plannable.data.store import OBSERVED, fingerprint
+from plannable.heads.base import spelt_out
+from plannable.model.actions import ActionCodec
+from plannable.model.config import ModelConfig
+from plannable.model.encoders.base import chosen
+from plannable.model.recipe import Recipe
+from plannable.model.trainer import Trainer
 from plannable.runtime import ranks
+from plannable.runtime.devices import compiled
+from plannable.runtime.errors import require
 from plannable.runtime.files import MODEL, StrPath, check_free, exclusive, staged_folder
-from plannable.runtime.progress import Progress, silent
-from plannable.training.budget import Clock
-from plannable.training.compiling import compiled_for_training
-from plannable.training.config import TrainConfig
-from plannable.training.job import Job
+from plannable.runtime.progress import Budget, Clock, Progress, silent
+from plannable.training.batches import WindowBatches, gather, prepared
+from plannable.training.config import FitConfig, TrainConfig
+from plannable.training.fit import default_steps, encode_tables, fit_model
+from plannable.training.monitor import Overfitting, check_health, recalibrate, spot_check
+from plannable.training.objectives import OBJECTIVES, RolloutObjective
 from plannable.training.workspace import Workspace
+from plannable.world import checkpoint
+from plannable.world.world_model import WorldModel
 
 
 def train(
@@ -39,20 +55,25 @@ def train(
     config, out = config or TrainConfig(), Path(out)
     config.check()
     clock, corpus = Clock.start(config.minutes), Corpus.open(data)
-    run = {"config": asdict(config), "data": fingerprint(corpus.keys)}
-    with ranks.joined(device) as chosen, torch.random.fork_rng([]), ExitStack() as stack:
+    run = {"config": asdict(config) | {"settings": list(config.settings)}, "data": fingerprint(corpus.keys)}
+    with ranks.joined(device) as joined, torch.random.fork_rng([]), ExitStack() as stack:
         leader = ranks.rank() == 0
         workspace = Workspace(out, run)
         if leader:
             stack.enter_context(exclusive(out))
         if resume and workspace.is_finished():
-            return checkpoint.load(out, chosen)
+            return checkpoint.load(out, joined)
         if resume and not overwrite:
             workspace.check_resumable()
         check_free(out, MODEL, overwrite, corpus.paths)
         stack.enter_context(workspace.opened(resume, overwrite))
-        model = _trained(Job(corpus, config, chosen, workspace, progress if leader else silent), clock, leader)
+        job = Job(corpus, config, joined, workspace, progress if leader else silent)
+        with compiled_for_training(model := job.model):
+            clock = job.train_jointly(clock)
+        ranks.leave()
         if leader:
+            job.finish(clock)
+            del job  # which holds the frame cache
             model.record["run"] = run
             with staged_folder(out, MODEL) as folder:
                 checkpoint.save(model, folder)
@@ -61,10 +82,157 @@ def train(
     return model
 
 
-def _trained(job: Job, clock: Clock, leader: bool) -> WorldModel:
-    with compiled_for_training(job.model):
-        clock = job.train_jointly(clock)
-    ranks.leave()
-    if leader:
-        job.finish(clock)
-    return job.model
+
+
+def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
+    """Make a new model, whose encoders shape themselves to the data."""
+    torch.manual_seed(seed)
+    modalities, encoders, shape = {}, {}, recipe.model
+    for name, kind_of_data in corpus.kinds.items():
+        kind, settings = chosen(recipe.encoders.get(name) or recipe.encoders[kind_of_data])
+        modalities[name], settings = kind.configure(settings, corpus, name, recipe)
+        encoders[name] = {"name": kind.name, **asdict(settings)}
+    config = ModelConfig(
+        modalities,
+        corpus.action_space.width,
+        shape.action_block,
+        shape.latent or min(shape.widest_latent, max(4, sum(map(math.prod, modalities.values())))),
+        encoders,
+        shape.projector,
+        replace(shape.predictor, null_action=not corpus.is_active.all()),
+        corpus.of_kind("audio"),
+        corpus.of_kind("text"),
+        fills=len(modalities) > 1,
+    )
+    model = WorldModel(config, ActionCodec.from_corpus(corpus, shape.action_block))
+    model.schema, model.recipe = corpus.schema, spelt_out(replace(recipe, encoders=encoders))
+    for encoder in model.encoder.named.values():
+        encoder.load_pretrained()
+    return model
+
+
+CHECKPOINT_SECONDS = 30.0
+
+
+class Job:
+    """Runs the stages of training: the networks together, the predictor alone, and the heads."""
+
+    def __init__(
+        self, corpus: Corpus, config: TrainConfig, device: torch.device, workspace: Workspace, progress: Progress
+    ) -> None:
+        self.config, self.workspace, self.progress = config, workspace, progress
+        recipe = config.recipe(max(origin.get("history", 1) for origin in corpus.origins))
+        own, block = recipe.training, recipe.model.action_block
+        batch = (device.type != "cuda" and own.cpu_batch) or own.batch
+        require(
+            batch % ranks.world_size() == 0,
+            f"--batch {batch} must be a multiple of the {ranks.world_size()} processes.",
+        )
+        require(
+            own.objective in OBJECTIVES, f"There is no objective '{own.objective}'. Choose from {list(OBJECTIVES)}."
+        )
+        frames = max(own.frames, recipe.model.predictor.history + 1, own.rollout + 1)
+        train, held = corpus.split(own.held_out, (frames - 1) * block)
+        shift = (
+            own.small_shift * bool(train.acted().lengths.sum() < own.small_dataset) if own.shift is None else own.shift
+        )
+        self.settings = own = replace(own, batch=batch, shift=shift)
+        self.model = build_model(train, replace(recipe, training=own), config.seed).to(device)
+        with workspace.one_rank_at_a_time():
+            columns = prepared(self.model, corpus, workspace.folder, progress).observations
+        self.train, self.held = (replace(part, observations=columns, is_prepared=True) for part in (train, held))
+        for name, encoder in self.model.encoder.named.items():
+            holders = self.train.where(self.train.has([OBSERVED + name], self.train.starts)[:, 0])
+            require(len(holders), f"Only held-out episodes have '{name}'. Bring more episodes that have it.")
+            encoder.adapt(partial(self._sample, holders, name))
+        self.batches = WindowBatches(self.train, frames, block, batch, config.seed, device, own.active_share)
+        objective = OBJECTIVES[own.objective](self.model).to(device)
+        self.trainer = Trainer(objective, own.learning_rate, own.weight_decay, config.seed, recipe.optimiser)
+
+    def _sample(self, holders: Corpus, name: str) -> Tensor:
+        rows = np.random.default_rng(0).choice(holders.at_most(1_000_000).rows(), 2048)
+        return gather(holders.observations[name], rows, self.model.device).to(self.model.device)
+
+    def train_jointly(self, clock: Clock) -> Clock:
+        """Train the encoder and the predictor, from the checkpoint if there is one."""
+        trainer, minutes = self.trainer, self.config.minutes
+        curve, spent = self.workspace.restore(trainer)
+        clock = Clock(clock.deadline - spent)
+        if not curve:
+            curve.append(self._measure({}))
+        if minutes:
+            later = self.settings.later_stages[int(self.train.lengths.sum() > self.settings.large_dataset)]
+            budget = Budget(seconds=clock.share(1.0) - 60 * minutes * later)
+        else:
+            budget = Budget(steps=self.settings.steps)
+        saved, checks = time.monotonic(), self.settings.checks * (2 if minutes else 1)
+        on_training_data = partial(spot_check, self.model, self.train.acted(), self.settings.batch)
+        watch = Overfitting(trainer, on_training_data, self.settings)
+        for status in trainer.run(budget, self.batches):
+            checked = status.done * checks >= math.floor(curve[-1]["done"] * checks) + 1
+            if checked:
+                curve.append(self._measure(dict(status.losses)))
+                check_health(curve[-1], status.step, on_training_data)
+            if checked or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                self.workspace.save(trainer, curve, 60 * minutes - clock.share(1.0) if minutes else 0.0)
+                saved = time.monotonic()
+            self.progress("train", status.done, f"{status}, held-out error {curve[-1]['error']:.2f}")
+            if checked and minutes and ranks.shared(watch.has_begun(curve[-1]["error"])):
+                curve = self._cool_down(watch, curve, clock)
+                break
+        self.model.record = {"steps": trainer.step, "curve": curve, **self.train.identity()}
+        self.model.record["environments"] = {o["env"]: o["options"] for o in self.train.origins if "options" in o}
+        return clock
+
+    def _cool_down(self, watch: Overfitting, curve: list[dict[str, Any]], clock: Clock) -> list[dict[str, Any]]:
+        """Go back to the best weights, and end the learning rate's schedule from there."""
+        self.trainer.restore(ranks.shared(watch.best))
+        curve, losses = [point for point in curve if point["step"] <= self.trainer.step], curve[-1]["losses"]
+        budget = Budget(math.ceil(self.trainer.step / self.settings.cool_from), clock.share(0.5))
+        for status in self.trainer.run(budget, self.batches):
+            self.progress("train, ending early against overfitting", status.done, str(status))
+            losses = dict(status.losses)
+        return [*curve, self._measure(losses)]
+
+    def finish(self, clock: Clock) -> None:
+        """Refine the predictor on frozen latents, and fit."""
+        model, steps = self.model, self.trainer.step
+        del self.trainer  # whose wrapper for several ranks has hooks on the parameters that refining captures
+        gc.collect()
+        config = FitConfig(seed=self.config.seed)
+        recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
+        train, held = encode_tables(model, self.train, self.held, config, clock, self.progress)
+        if self.settings.refine:
+            objective = RolloutObjective(model.predictor, train, 2 * self.settings.batch, self.settings.refine_chunks)
+            rate, decay = self.settings.refine_rate, self.settings.weight_decay
+            trainer = Trainer(objective, rate, decay, config.seed, model.recipe.optimiser)
+            budget = Budget(math.ceil(self.settings.refine * steps), clock.share(0.25))
+            trainer.finish(budget, "refine predictor", self.progress)
+        steps = min(default_steps(model, train), math.ceil(model.recipe.fitting.per_training_step * steps))
+        fit_model(model, train, held, replace(config, steps=steps), clock, self.progress)
+        if not self.train.is_active.any():
+            model.action_codec = None
+
+    def _measure(self, losses: dict[str, float]) -> dict[str, Any]:
+        recalibrate(self.model, map(self.batches, range(2)))
+        errors = spot_check(self.model, self.held, 2 * self.settings.batch)
+        return {"step": self.trainer.step, "done": min(self.trainer.done, 1.0), "losses": losses, **errors}
+
+
+@contextmanager
+def compiled_for_training(model: WorldModel) -> Iterator[None]:
+    offered = (layer for encoder in model.encoder.named.values() for layer in encoder.compilable())
+    layers: list[Any] = [x for x in offered if all(p.is_cuda and p.requires_grad for p in x.parameters())]
+    for layer in layers:
+        layer.forward = partial(_forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _forward(layer: nn.Module, *arguments: Any) -> Any:
+    """Layers of one class share one compiled function. Held-out checks are too rare to compile for."""
+    plain = type(layer).forward
+    return (compiled(plain) if layer.training else plain)(layer, *arguments)

@@ -7,11 +7,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from plannable.model import checkpoint
+from plannable.model.trainer import Trainer
 from plannable.runtime import ranks
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import MODEL, Layout, check_free, read_json, staged_folder, write_json
-from plannable.training.loop import Trainer
+from plannable.world import checkpoint
 
 RUN, CHECKPOINT = "run.json", "checkpoint.safetensors"
 UNFINISHED = Layout(RUN, ("config", "data"), r"checkpoint\.safetensors|cache-\d+\.bin|cache\.lock")

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from numpy.lib.stride_tricks import sliding_window_view
 
-from plannable.envs.pusht.geometry import (
+from plannable.envs.pusht.physics import (
     AGENT_RADIUS,
     CENTRE,
     EXTENT,

@@ -5,8 +5,7 @@ from jaxtyping import Bool, UInt8
 
 from plannable.data.episode import ActionSpace
 from plannable.envs.pusht.drawing import draw
-from plannable.envs.pusht.geometry import AGENT_RADIUS, CENTRE, block_distance, rotated, to_block
-from plannable.envs.pusht.physics import Worlds
+from plannable.envs.pusht.physics import AGENT_RADIUS, CENTRE, Worlds, block_distance, rotated, to_block
 from plannable.envs.pusht.play import Demonstrations, scripted
 from plannable.envs.simulator import Actions, Behaviour, Simulator, SimulatorEnv, States
 

@@ -1,4 +1,4 @@
-"""PushT's dynamics on pymunk, for a batch of worlds.
+"""PushT's shapes and dynamics, on pymunk for a batch of worlds. A pose is the block's x, y and angle.
 
 Pymunk carries contacts from one step to the next, so a world lives on for as long as it is handed
 back the state that it returned. The agent is kinematic: its path is computed for all worlds at once,
@@ -7,20 +7,40 @@ and a world in which it stays clear of a resting block is not stepped at all.
 
 import numpy as np
 import pymunk
+from jaxtyping import Float
 
-from plannable.envs.pusht.geometry import (
-    ACTION_SCALE,
-    AGENT_RADIUS,
-    BAR,
-    CENTRE,
-    STEM,
-    WALL_HIGH,
-    WALL_LOW,
-    WALL_RADIUS,
-    block_distance,
-    to_block,
-)
 from plannable.envs.simulator import Actions, States
+
+SIZE, AGENT_RADIUS = 512, 15.0
+WALL_LOW, WALL_HIGH, WALL_RADIUS = 5.0, 506.0, 2.0
+BAR, STEM = (60.0, 0.0, 30.0), (15.0, 30.0, 120.0)  # each is x within ± the first, y between the other two
+CENTRE = np.array([0.0, 45.0])  # of gravity
+EXTENT = 77.0  # of the block from that centre
+ACTION_SCALE = 100.0
+
+Points = Float[np.ndarray, "*n 2"]
+Poses = Float[np.ndarray, "*n 3"]
+
+
+def rotated(points: Points, angles: Float[np.ndarray, "*n"]) -> Points:
+    cos, sin, x, y = np.cos(angles), np.sin(angles), points[..., 0], points[..., 1]
+    return np.stack([cos * x - sin * y, sin * x + cos * y], -1)
+
+
+def to_world(points: Points, poses: Poses) -> Points:
+    return poses[..., :2] + rotated(points, poses[..., 2])
+
+
+def to_block(points: Points, poses: Poses) -> Points:
+    return rotated(points - poses[..., :2], -poses[..., 2])
+
+
+def block_distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """From points in the block's frame to its outline, negative inside. Beyond a corner it falls short."""
+    across = np.abs(x)
+    bar = np.maximum(across - BAR[0], y - BAR[2])
+    return np.maximum(np.minimum(bar, np.maximum(across - STEM[0], y - STEM[2])), -y)
+
 
 SUBSTEPS, DT = 10, 0.01
 STIFFNESS, DAMPING = 100.0, 20.0

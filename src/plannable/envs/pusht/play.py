@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from plannable.data.episode import Episode
-from plannable.envs.pusht.geometry import ACTION_SCALE, AGENT_RADIUS, CENTRE, SIZE, rotated, to_block, to_world
+from plannable.envs.pusht.physics import ACTION_SCALE, AGENT_RADIUS, CENTRE, SIZE, rotated, to_block, to_world
 from plannable.envs.simulator import Actions, Behaviour, States
 from plannable.runtime.errors import PlannableError
 

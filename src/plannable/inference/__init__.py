@@ -1,0 +1,1 @@
+"""Copies of a model that are optimised for inference. They wrap the plain code from outside."""

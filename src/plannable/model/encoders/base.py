@@ -1,0 +1,155 @@
+"""The interface of one modality's encoder, and the projector that makes one latent from all of them.
+
+A missing modality's features are filled in from the others', so its latent lies in the same space.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from jaxtyping import Bool, Float, Shaped, UInt8
+from torch import Tensor, nn
+
+from plannable.data.corpus import Corpus
+from plannable.data.images import resize
+from plannable.model.config import ModelConfig
+from plannable.model.layers import Projector, mlp
+from plannable.model.recipe import ENCODERS, Recipe, Registry, changed
+
+Present = Bool[Tensor, "n modalities"]
+Shape = tuple[int, ...]
+REGISTERED = Registry["type[Encoder]"]("encoder")
+
+
+class Encoder(nn.Module):
+    """Turns one modality into features. A subclass with a `name` can be chosen in a recipe.
+
+    It first prepares its input, with nothing that training changes, so that training can cache the result.
+    """
+
+    name: ClassVar[str] = ""
+    is_heavy: ClassVar[bool] = False  # whether it is worth running in bfloat16
+    features: int
+
+    @dataclass(frozen=True)
+    class Settings:
+        """Its fields are saved with the model."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            REGISTERED[cls.name] = cls
+
+    def __init__(self, shape: Shape, settings: Any) -> None:
+        super().__init__()
+        self.shape, self.settings = shape, settings
+
+    @classmethod
+    def configure(cls, settings: Any, corpus: Corpus, modality: str, recipe: Recipe) -> tuple[Shape, Any]:
+        """Return the shape of a row as the model takes it, and the settings with all that the data decides."""
+        return corpus.observations[modality].row_shape, settings
+
+    def load_pretrained(self) -> None:
+        """Take the weights that a new model starts from."""
+
+    def prepare(self, raw: Shaped[Tensor, "n ..."]) -> Shaped[Tensor, "n ..."]:
+        """Turn what the user gave, on the CPU, into what `forward` takes."""
+        return raw.float()
+
+    def restore(self, prepared: Tensor) -> Tensor:
+        """Turn prepared sensor readings back into the user's own units."""
+        return prepared
+
+    def adapt(self, sample: Callable[[], Tensor]) -> None:
+        """Take input statistics from a sample of the prepared training data."""
+
+    def augment(self, prepared: Tensor, shift: int, alike: int) -> Tensor:
+        """Vary a training batch at random. Every `alike` rows in a row must be varied in the same way."""
+        return prepared
+
+    def reconstruction_head(self, config: ModelConfig) -> nn.Module | None:
+        """Make the module that maps latents and prepared rows to this modality's own loss, one value a row."""
+        return None
+
+    def compilable(self) -> Iterable[nn.Module]:
+        """List the layers that are worth compiling for training on a GPU."""
+        return ()
+
+
+class ImageEncoder(Encoder):
+    """Takes square frames of bytes, to which it resizes any others."""
+
+    def prepare(self, raw: UInt8[Tensor, "n h w 3"]) -> Shaped[Tensor, "n ..."]:
+        return resize(raw, *self.shape[:2])
+
+    def augment(self, prepared: Tensor, shift: int, alike: int) -> Tensor:
+        return random_shift(prepared, shift, alike) if shift else prepared
+
+
+def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int, frames: int = 1) -> UInt8[Tensor, "n h w 3"]:
+    """Shift each window of `frames` images by up to `reach` pixels, all of them alike so that nothing seems to move.
+
+    This is the augmentation of DrQ (Kostrikov et al., 2021). Edges wrap round, so that it takes one copy of bytes.
+    """
+    count, _, width, channels = images.shape
+    flat, margin = images.flatten(1), reach * (width + 1) * channels
+    padded = torch.cat([flat[:, -margin:], flat, flat[:, :margin]], 1)
+    down, across = (
+        torch.randint(2 * reach + 1, (2, count // frames, 1), device=images.device).expand(-1, -1, frames).flatten(1)
+    )
+    starts = torch.arange(count, device=images.device) * padded.shape[1] + (down * width + across) * channels
+    return padded.flatten().unfold(0, flat.shape[1], 1)[starts].view_as(images)
+
+
+def chosen(entry: Mapping[str, Any]) -> tuple[type[Encoder], Any]:
+    """Look up the class and the settings that an entry of a recipe or a configuration names."""
+    kind = REGISTERED[entry.get("name", "")]
+    return kind, changed(kind.Settings(), {key: x for key, x in entry.items() if key != "name"}, f".{kind.name}")
+
+
+class ObservationEncoder(nn.Module):
+    owners: Tensor  # the modality of each feature
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.named: dict[str, Encoder] = {}
+        for name, shape in config.modalities.items():
+            kind, settings = chosen(config.encoders.get(name) or {"name": ENCODERS[config.kind(name)]})
+            self.named[name] = kind(shape, settings)
+        self.branches = nn.ModuleList(self.named.values())  # by position, since names may hold dots
+        widths = torch.tensor([branch.features for branch in self.named.values()])
+        self.register_buffer("owners", torch.repeat_interleave(widths), persistent=False)
+        features = len(self.owners)
+        self.projector = Projector(features, config.projector, config.latent)
+        self.filler = mlp(features + len(widths), 256, 256, features) if config.fills else None
+
+    def forward(self, *prepared: Shaped[Tensor, "n ..."], present: Present | None = None) -> Float[Tensor, "n latent"]:
+        """An empty input is a modality that every row lacks. `present` says so row by row."""
+        features = self.features(*prepared)
+        if present is None and not all(map(len, prepared)):
+            present = torch.stack([self.owners.new_full((len(features),), len(x)) > 0 for x in prepared], 1)
+        return self.fuse(features, present)
+
+    def features(self, *prepared: Shaped[Tensor, "n ..."]) -> Float[Tensor, "n features"]:
+        rows = max(map(len, prepared))
+        parts = [
+            branch(x) if len(x) else torch.zeros(rows, branch.features, device=self.owners.device)
+            for branch, x in zip(self.named.values(), prepared, strict=True)
+        ]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def fuse(self, features: Float[Tensor, "n features"], present: Present | None) -> Float[Tensor, "n latent"]:
+        if present is not None and self.filler is not None:
+            features = torch.where(present[:, self.owners], features, self.fill(features, present))
+        return self.projector(features).float()
+
+    def fill(self, features: Float[Tensor, "n features"], present: Present) -> Float[Tensor, "n features"]:
+        """What the modalities that are present say of all the features."""
+        assert self.filler is not None
+        return self.filler(torch.cat([features * present[:, self.owners], present], -1))
+
+
+def some_of(present: Present) -> Present:
+    """A random subset of each row's modalities, never an empty one."""
+    draws = torch.rand_like(present, dtype=torch.float32) * present
+    return present & ((draws > 0.75) | (draws == draws.amax(1, keepdim=True)))

@@ -1,0 +1,247 @@
+"""Every setting that shapes a model or a plan. A model saves its recipe, so later defaults do not change it.
+
+The settings of an encoder or a head are declared beside its code, and the recipe holds them under its name.
+Nothing here needs torch.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from types import UnionType
+from typing import Any, TypeVar, cast
+
+from plannable.model.config import ModelConfig, PredictorConfig
+from plannable.runtime.errors import PlannableError, require
+
+Settings = Mapping[str, Any]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    action_block: int = 5  # raw actions per chunk
+    latent: int | None = None  # None takes `widest_latent`, or the width of the input if that is less
+    widest_latent: int = 32
+    projector: int = 256  # hidden width
+    predictor: PredictorConfig = PredictorConfig()
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """AdamW (Loshchilov and Hutter, 2019) runs under a cosine schedule, for the networks and for every head."""
+
+    betas: tuple[float, float] = (0.9, 0.98)
+    warm_up: float = 0.03  # of the run
+    clip: float = 1.0  # the largest norm of a gradient
+
+
+@dataclass(frozen=True)
+class Training:
+    objective: str = "lewm"
+    steps: int = 3000
+    batch: int = 128
+    cpu_batch: int | None = None  # takes its place where there is no CUDA device
+    frames: int = 4  # per window, unless the history or the rollout needs more
+    active_share: float = 0.25  # of a batch, which windows with actions keep however many passive ones there are
+    held_out: float = 0.1
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.01
+    weights: Mapping[str, float] = field(default_factory=lambda: {"sigreg": 0.09, "fill": 0.1})  # of the named losses
+    directions: int = 64  # of SIGReg
+    rollout: int = 0  # chunks of the rollout loss while the encoder trains
+    stop_gradient: bool = False
+    shift: int | None = None  # in pixels. None takes `small_shift` below `small_dataset` frames, and otherwise 0
+    small_shift: int = 2
+    small_dataset: int = 50_000
+    refine: float = 0.7  # steps of rollout training on frozen latents, per step of joint training
+    refine_chunks: int = 5
+    refine_rate: float = 1e-3
+    checks: int = 10  # held-out measurements after the one at step 0, and twice as many under a time limit
+    overfit_rise: float = 1.15  # A timed run ends early at this held-out error over its lowest,
+    overfit_gap: float = 4.0  # if that is also so many times the training error.
+    cool_from: float = 0.75  # It then goes on from its best weights, at this point of the schedule.
+    later_stages: tuple[float, float] = (0.25, 0.55)  # their share of a time limit, below and above `large_dataset`
+    large_dataset: int = 400_000
+
+
+@dataclass(frozen=True)
+class FitSize:
+    frames_per_step: int = 30  # The steps grow with the data, from `base_steps` to `most_steps`.
+    base_steps: int = 3000
+    most_steps: int = 40_000
+    per_training_step: float = 4.0  # the most steps for each of joint training
+    held_out_frames: int = 50_000
+    encoding_work: float = 3e13  # operations on a CPU, or about 5 minutes, which bounds a slow encoder's frames
+    imagined_chunks: int = 3  # Heads also train on predictions from up to so many chunks before,
+    imagined_windows: int = 30_000  # in so many windows.
+    worse: float = 0.25  # of "nothing changes". Data on which the error doubles, and rises so much, is another world's
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`fit` chooses the default planner and cost by these rules. The first of `candidates` is the fallback."""
+
+    candidates: tuple[tuple[str, str], ...] = (("guided", "reach"), ("cem", "reach"), ("guided", "hybrid"))
+    routed: tuple[str, str] = ("guided_hierarchical", "hierarchical")  # tried first, below and above `little_data`
+    little_data: int = 20_000  # frames with actions
+    with_momentum: tuple[str, str] = ("lookahead", "closest")
+    fewest_frames: int = 1500  # A model of fewer is no judge, and its landmarks are too coarse to head for.
+    goals: int = 48
+    good_enough: float = 0.95
+    significance: float = 0.05
+    work: float = 5e5  # decisions times the predictor's parameters, for each step of fitting
+
+
+def _strategies() -> dict[str, Settings]:
+    def sampling(search: str, samples: int, iterations: int, elites: int, horizon: int = 3, **more: Any) -> Settings:
+        return {
+            "search": search,
+            "samples": samples,
+            "iterations": iterations,
+            "elites": elites,
+            "horizon": horizon,
+        } | more
+
+    return {
+        "cem": sampling("cem", 128, 4, 12),
+        "lookahead": sampling("cem", 128, 3, 12, 6),
+        "guided": sampling("cem", 64, 2, 8, 8, spread=0.1, proposals=128),
+        "hierarchical": sampling("cem", 96, 3, 10, subgoals=True),
+        "guided_hierarchical": sampling("cem", 48, 2, 8, spread=0.2, proposals=48, subgoals=True),
+        "prior": {"search": None, "proposals": 1},
+        "icem": sampling("icem", 128, 4, 12),
+        "mppi": sampling("mppi", 128, 4, 32),
+        **{name: {"search": name} for name in ("mcts", "gradient", "gauss_newton")},
+    }
+
+
+@dataclass(frozen=True)
+class Search:
+    planner: str | None = None  # None takes the trial's choice
+    cost: str | None = None
+    strategies: Mapping[str, Settings] = field(default_factory=_strategies)  # of a search, and of its `Strategy`
+    proposal_noise: float = 0.75  # of a mode's own deviation
+    careful_iterations: int = 2  # The second search, which follows a refused plan, is no larger than this.
+    careful_samples: int = 64
+    mild: float = 10.0  # A plan whose OOD score is below this stands,
+    progress: float = 0.5  # unless the second search keeps this share of its gain.
+    novelty_penalty: float = 1e3  # This and the next lie far above any cost, so they rank first.
+    constraint_penalty: float = 1e5
+    constraint_points: int = 10  # along a chunk
+    feasible: float = 1.2  # A chunk may cover this many times its steps, by `reach`,
+    infeasible_penalty: float = 2.0  # and each further step costs this much.
+    futures: int = 12  # that a risk-aware agent samples for each candidate
+    explorer_memory: int = 2048  # decisions of its own
+    explorer_discount: float = 0.7  # per chunk, since predictions in unknown territory soon mean little
+
+
+@dataclass(frozen=True)
+class Safety:
+    far_outside: float | None = 10.0  # An agent holds at this OOD score, since nearer in it could only stay there,
+    far_share: float = 0.2  # if the distance is also this share of the latents' variance.
+    margin: float = 2.0  # logged ranges by which a reading may lie outside its own
+    dimmest: float = 0.2  # of the least logged contrast
+    lead: float = 1.25  # of the largest logged distance from a target to its sensor
+    freeze: tuple[int, int] = (10, 25)  # steps. Between these, it takes twice the longest logged repeat of a reading
+
+
+@dataclass(frozen=True)
+class Updating:
+    regions: int = 48
+    recent: int = 100  # transitions of each contributor that speak for a region
+    vote: int = 4  # transitions that a contributor needs there to have a say
+    persistent: float = 0.25  # the share of divergent transitions that a region must surely exceed
+    suspect: float = 0.5  # the share of a contributor's transitions that diverge where nobody bears them out
+    fewest: int = 20  # transitions that can support a verdict on a contributor or a candidate
+    held_out_of: int = 5  # One in so many stretches of an episode is held out,
+    stretch: int = 64  # each of so many chunks.
+    batch: int = 128
+    gain: float = 0.9  # the most that a candidate's error may be, over the present model's, on all reported transitions
+    harm: float = 1.5  # and the most on any one contributor's, or on old data that still holds
+    learned: float = 0.25  # of the error of "nothing changes", where old data is superseded
+    lost_goals: float = 0.15
+
+
+SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODERS = {"image": "conv", "sensors": "mlp", "audio": "log_mel", "text": "sentence"}
+HEADS = (
+    *("memory", "reach", "prior", "noise", "trm", "task", "decoder", "image_decoder"),
+    *("routes", "anchors", "uncertainty", "surprise"),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`encoders` are by a modality's name or else its kind. `heads` are fitted in order, and None leaves one out."""
+
+    model: Architecture = Architecture()
+    encoders: Mapping[str, Settings] = field(default_factory=lambda: {k: {"name": x} for k, x in ENCODERS.items()})
+    optimiser: Optimiser = Optimiser()
+    training: Training = field(default_factory=Training)
+    heads: Mapping[str, Settings | None] = field(default_factory=lambda: {name: {} for name in HEADS})
+    fitting: FitSize = FitSize()
+    trial: Trial = Trial()
+    planning: Search = field(default_factory=Search)
+    safety: Safety = Safety()
+    updating: Updating = Updating()
+
+    @classmethod
+    def around(cls, config: ModelConfig) -> "Recipe":
+        """Make the default recipe for networks that come without one."""
+        shape = Architecture(config.action_block, config.latent, config.latent, config.projector, config.predictor)
+        return cls(shape, config.encoders).with_heads_to_scale()
+
+    def with_heads_to_scale(self) -> "Recipe":
+        """Give a wide predictor larger heads."""
+        wide = {"reach": {"hidden": 512, "depth": 2, "learning_rate": 1e-3}, "prior": {"width": 512, "depth": 3}}
+        return changed(self, {"heads": wide}) if self.model.predictor.width >= 256 else self
+
+    def with_settings(self, settings: Iterable[str], sections: Collection[str] = ()) -> "Recipe":
+        """Apply assignments such as "heads.reach.expectile=0.8", in any section or only in `sections`."""
+        recipe = self
+        for setting in [settings] if isinstance(settings, str) else settings:
+            path, is_assignment, text = setting.partition("=")
+            names, value = path.strip().split("."), cast(Any, text)
+            require(is_assignment, f"A setting is spelt SECTION.NAME=VALUE, not '{setting}'.")
+            require(not sections or names[0] in sections, f"'{path}' cannot change here. Choose from {list(sections)}.")
+            with suppress(json.JSONDecodeError):
+                value = json.loads(text)
+            for name in reversed(names):
+                value = {name: value}
+            recipe = changed(recipe, value)
+        return recipe
+
+
+def changed(settings: T, changes: Any, path: str = "") -> T:
+    """Copy a tree of dataclasses and mappings with `changes`, which are nested alike and come as JSON has them."""
+    if not isinstance(changes, Mapping):
+        return cast(T, tuple(changed(None, x) for x in changes) if isinstance(changes, list) else changes)
+    known: Any = vars(settings) if is_dataclass(settings) else settings if isinstance(settings, Mapping) else {}
+    new = {name: changed(known.get(name), value, f"{path}.{name}") for name, value in changes.items()}
+    if not is_dataclass(settings):
+        return cast(T, {**known, **new})
+    types = {each.name: each.type for each in fields(settings)}
+    for name, value in new.items():
+        require(name in known, f"There is no setting '{f'{path}.{name}'[1:]}'. Choose from {list(known)}.")
+        require(_is_a(value, types[name]), f"'{f'{path}.{name}'[1:]}' cannot be {value!r}.")
+    return cast(T, replace(cast(Any, settings), **new))
+
+
+def _is_a(value: Any, annotation: Any) -> bool:
+    if isinstance(annotation, UnionType):
+        return any(_is_a(value, each) for each in annotation.__args__)
+    kind = getattr(annotation, "__origin__", annotation)
+    return not isinstance(kind, type) or kind is Any or isinstance(value, int | float if kind is float else kind)
+
+
+class Registry(dict[str, T]):
+    """The encoders or the heads by name. A class joins when its module is imported."""
+
+    def __init__(self, noun: str) -> None:
+        self._noun = noun
+
+    def __missing__(self, name: str) -> T:
+        raise PlannableError(
+            f"There is no {self._noun} '{name}'. Choose from {list(self)}, or first import the module that defines it."
+        )

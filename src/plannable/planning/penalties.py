@@ -1,0 +1,150 @@
+"""Pose a model's planning problem, with penalties that compose: a constraint, risk, novelty and infeasibility."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from plannable.heads.distances import Reach
+from plannable.heads.noise import Noise
+from plannable.model.dynamics import State
+from plannable.planning.problem import Candidates, Problem, within_reach
+from plannable.tasks.observation import Cost, Costs, Latents
+from plannable.world.rollouts import Predicate, holds, on_the_way
+from plannable.world.world_model import WorldModel
+
+Limits = tuple[Tensor, ...]
+"""Each problem's last normalised action and the largest change from one to the next, or nothing if they cannot bind."""
+
+
+@dataclass(frozen=True)
+class Imagined:
+    """Candidates as they would run, and what the model predicts of them."""
+
+    state: State
+    goal: Float[Tensor, "problems width"]
+    candidates: Candidates
+    latents: Latents  # which under risk has an axis of sampled futures after that of the samples
+    extra: tuple[Tensor, ...] = ()  # whatever else the caller gave each problem
+
+    @property
+    def expected(self) -> Latents:
+        return self.latents.mean(2) if self.latents.ndim == 5 else self.latents
+
+
+Penalty = Callable[[Imagined], Costs]
+
+
+def pose(
+    model: WorldModel,
+    state: State,
+    goal: Tensor,
+    cost: Cost,
+    limits: Limits = (),
+    penalties: Sequence[Penalty] = (),
+    risk: "Risk | None" = None,
+    extra: tuple[Tensor, ...] = (),
+) -> Problem:
+    """Make the problem whose candidates are predicted as they would run under the `limits`."""
+    size = len(state.tensors)
+
+    def dynamics(start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
+        state, limited = State(*start[:size]), within_reach(candidates, *start[size : size + len(limits)])
+        return model.heads[Noise].futures(model, state, limited, risk.normal) if risk else model.predict(state, limited)
+
+    @torch.no_grad()
+    def penalty(start: tuple[Tensor, ...], candidates: Candidates, latents: Latents) -> Costs:
+        goal, *rest = start[size + len(limits) :]
+        limited = within_reach(candidates, *start[size : size + len(limits)])
+        imagined = Imagined(State(*start[:size]), goal, limited, latents, tuple(rest))
+        return reduce(torch.add, (each(imagined) for each in penalties))
+
+    # The rows of one rollout are enough to fill a GPU, or few enough to stay in a CPU's cache.
+    rows = 16_384 if goal.is_cuda else 320 if model.config.predictor.hidden > 512 else 1024
+    if risk:
+        cost, rows = CVaR(cost, risk.share), max(1, rows // len(risk.normal))
+    start, codec = (*state.tensors, *limits, goal, *extra), model.codec
+    shape = (*codec.bounds(), codec.block, bool(codec.space.choices), rows)
+    return Problem(start, goal, dynamics, cost, *shape, penalty if penalties else None)
+
+
+@dataclass(frozen=True)
+class Risk:
+    share: float
+    normal: Float[
+        Tensor, "futures horizon latent+rank"
+    ]  # Every candidate meets this noise, so luck does not rank them.
+
+
+@dataclass(frozen=True)
+class CVaR:
+    """The conditional value at risk (Rockafellar and Uryasev, 2000) is a cost's mean over the worst `share` of futures.
+
+    A share of 1 is risk-neutral.
+    """
+
+    cost: Cost
+    share: float
+
+    def __call__(self, futures: Float[Tensor, "problems samples futures horizon latent"], goal: Tensor) -> Costs:
+        costs = self.cost(futures.flatten(1, 2), goal).unflatten(1, futures.shape[1:3])
+        return costs.topk(math.ceil(self.share * costs.shape[-1])).values.mean(-1)
+
+
+def novelty(model: WorldModel, imagined: Imagined) -> Costs:
+    """Among plans that are all out of distribution, the later and the milder that is, the better."""
+    scores = model.ood_score(imagined.state, imagined.candidates, imagined.expected, observed=False)
+    return model.recipe.planning.novelty_penalty * torch.where(scores > 1, 1 + scores.log(), 0).mean(-1)
+
+
+def infeasibility(model: WorldModel, imagined: Imagined) -> Costs:
+    """Charge for predicted transitions that `reach` knows to take longer than a chunk, such as through a wall."""
+    path, settings = imagined.state.path(imagined.expected), model.recipe.planning
+    needed = model.heads[Reach](path[:, :, :-1], path[:, :, 1:])
+    return settings.infeasible_penalty * (needed - settings.feasible * model.action_block).relu().sum(-1)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Keeps plans out of the latents that are `forbidden`."""
+
+    model: WorldModel
+    forbidden: Predicate
+    is_absolute: Bool[Tensor, "action"]  # A hold repeats these values,
+    rest: Float[Tensor, "chunk"]  # and sets the others to these.
+
+    def __call__(self, imagined: Imagined) -> Costs:
+        breaches = self.breaches(imagined)
+        return self.model.recipe.planning.constraint_penalty * (breaches + (breaches > 0))
+
+    def breaches(self, imagined: Imagined) -> Costs:
+        """Measure the share of the points along each plan that break the constraint.
+
+        The first chunk is the one that will run, so it is also followed step by step, by predicting each beginning of
+        it with a hold after that. An agent that has strayed just inside may use its first step to back out, which for
+        a goal that is a place means away from that.
+        """
+        model, goal, path = self.model, imagined.goal, imagined.state.path(imagined.latents)
+        block, count, here = model.action_block, model.recipe.planning.constraint_points, path[..., :1, :]
+        points = on_the_way(path[..., :-1, :], imagined.latents, count).flatten(-3, -2)
+        broken = holds(self.forbidden, points.flatten(1, -2)[:, :, None]).view(points.shape[:-1])
+        backs_out = holds(self.forbidden, here)
+        if goal.shape[-1] == here.shape[-1]:
+            towards = goal.view(len(goal), *[1] * (here.ndim - 2), -1) - here
+            backs_out = backs_out & (((path[..., 1:2, :] - here) * towards).sum(-1) < 0)
+        broken[..., : -(-count // block) - 1] &= ~backs_out
+        shares = broken.flatten(2).float().mean(-1)
+        if block == 1:
+            return shares
+        steps = imagined.candidates[:, :, 0].unflatten(-1, (block, -1))
+        holding = torch.where(self.is_absolute, steps[:, :, :-1, None], self.rest.view(block, -1))
+        has_run = torch.ones(block - 1, block, dtype=torch.bool, device=steps.device).tril()[..., None]
+        stops = model.predict(
+            imagined.state, torch.where(has_run, steps[:, :, None], holding).flatten(-2)[..., None, :]
+        )
+        stopped = holds(self.forbidden, stops.flatten(1, 2)).view(*stops.shape[:3])
+        return (shares + stopped.float().mean(-1)) / 2

@@ -1,0 +1,104 @@
+"""Ways to plan, by the names that a recipe gives them, and the proposals from the action prior that start a search."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from plannable.heads.distances import Reach
+from plannable.heads.prior import ActionPrior
+from plannable.model.dynamics import State
+from plannable.model.recipe import changed
+from plannable.planning.gradients import GaussNewton, GradientDescent
+from plannable.planning.mcts import MCTS
+from plannable.planning.problem import Candidates, Planner, one_hot_of
+from plannable.planning.sampling import CEM, ICEM, MPPI
+from plannable.runtime.errors import require
+from plannable.world.world_model import WorldModel
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """It names a search, and what it starts from and aims at."""
+
+    search: Planner | None  # None follows the best proposal as it is
+    proposals: int = 0  # plans drawn from the action prior, the best of which starts the search
+    subgoals: bool = False  # aim at the next landmark on a remembered route, rather than at the goal
+    avoids_leaps: bool = False  # penalise infeasible transitions
+    patience: float = 2.5  # the horizon slack: the longest time that a proposal allows, over what `reach` needs
+
+    def __post_init__(self) -> None:
+        require(self.proposals >= (self.search is None), "A strategy needs a search or at least one proposal.")
+
+    @property
+    def horizon(self) -> int:
+        return self.search.horizon if self.search else 1
+
+
+SEARCHES = {
+    "cem": CEM,
+    "icem": ICEM,
+    "mppi": MPPI,
+    "mcts": MCTS,
+    "gradient": GradientDescent,
+    "gauss_newton": GaussNewton,
+}
+Planning = str | Planner | Strategy | None
+
+
+def defaults(model: WorldModel) -> tuple[str, str]:
+    """Name the model's default planner and cost, which its recipe or else the trial of `fit` has chosen."""
+    chosen, settings = (
+        model.record.get("planning", {}) if Reach in model.heads else {"cost": "latent"},
+        model.recipe.planning,
+    )
+    return settings.planner or chosen.get("planner", "cem"), settings.cost or chosen.get("cost", "reach")
+
+
+def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
+    planner = planner or defaults(model)[0]
+    if not isinstance(planner, str):
+        return planner if isinstance(planner, Strategy) else Strategy(planner)
+    name, known = planner.lower().replace("-", "_"), model.recipe.planning.strategies
+    require(name in known, f"There is no planner '{planner}'. Choose from {', '.join(known)}.")
+    kind, path = known[name].get("search"), f".planning.strategies.{name}"
+    require(kind is None or kind in SEARCHES, f"There is no search '{kind}'. Choose from {list(SEARCHES)}.")
+    own = {key: x for key, x in known[name].items() if key in Strategy.__annotations__ and key != "search"}
+    search = kind and changed(
+        SEARCHES[kind](), {k: x for k, x in known[name].items() if k not in (*own, "search")}, path
+    )
+    # Passive episodes show what cannot be done, such as crossing a wall, but not what trying it does.
+    return Strategy(search, **{"avoids_leaps": model.config.predictor.null_action and Reach in model.heads, **own})
+
+
+def propose(
+    model: WorldModel,
+    state: State,
+    goal: Float[Tensor, "problems latent"],
+    strategy: Strategy,
+    generator: torch.Generator,
+) -> Candidates:
+    """Follow the action prior in imagination.
+
+    The first sample takes the likeliest mode at each step. The others draw one, and allow more or less time.
+    """
+    prior, codec, goal, state = model.heads[ActionPrior], model.codec, goal[:, None], state.unsqueeze()
+    samples, horizon = strategy.proposals, strategy.horizon
+    free = (torch.arange(samples, device=goal.device) > 0)[:, None]
+    slack = 1 + (strategy.patience - 1) * torch.where(
+        free[:, 0], torch.linspace(0, 1, samples, device=goal.device), 0.5
+    )
+    steps = model.heads[Reach](state.summary, goal) * slack
+    low, high = codec.bounds()
+    chunks = []
+    for _ in range(horizon):
+        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block))
+        gumbel = -torch.empty_like(weights).exponential_(generator=generator).log()
+        mode = (weights + free * gumbel).argmax(-1)[..., None, None]
+        mean, spread = (x.take_along_dim(mode, -2).reshape(*steps.shape, codec.block, -1) for x in (means, spreads))
+        noise = torch.randn((*steps.shape, 1, len(low)), generator=generator, device=goal.device)
+        actions = mean + model.recipe.planning.proposal_noise * spread * free[..., None] * noise
+        chunks.append(one_hot_of(actions) if codec.space.choices else actions.clamp(low, high).flatten(-2))
+        state, steps = model.advance(state, chunks[-1]), steps - codec.block
+    return torch.stack(chunks, 2)

@@ -1,0 +1,1 @@
+"""The world model as users see it: its networks and heads together, its rollouts, and its files."""

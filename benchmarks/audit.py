@@ -11,13 +11,12 @@ import tyro
 import plannable
 from benchmarks.timing import SCRATCH, hardware, header, row
 from plannable.audit.case import Case
-from plannable.audit.gauge import flipped, rivals
+from plannable.audit.gauge import flipped, random_twist, rivals
 from plannable.audit.rowspace import split_by_probe
-from plannable.audit.twists import random_twist
 from plannable.audit.worlds import Simulated
 from plannable.data.importing import logged_motion
-from plannable.demo.studies import goal_episodes
-from plannable.evaluation.statistics import rate
+from plannable.demo.running import goal_episodes
+from plannable.evaluation.runner import rate
 from plannable.evaluation.suites import make_suite
 from plannable.heads.memory import Memory
 from plannable.planning.guard import Charted, checked_chart

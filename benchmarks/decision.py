@@ -7,7 +7,7 @@ import numpy as np
 
 import plannable
 from benchmarks.timing import SCRATCH, header, row, seconds, show
-from plannable.demo.studies import TWOROOM_EPISODES, TWOROOM_STEPS
+from plannable.demo.running import TWOROOM_EPISODES, TWOROOM_STEPS
 from plannable.evaluation.suites import make_suite
 
 

@@ -11,7 +11,7 @@ from benchmarks.timing import SCRATCH, hardware, header, row
 from plannable.data.transitions import ANOMALOUS
 from plannable.envs.collection import play
 from plannable.envs.tworoom import TwoRoom
-from plannable.evaluation.statistics import rate
+from plannable.evaluation.runner import rate
 
 
 def scores(model, count, seed):

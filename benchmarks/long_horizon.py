@@ -7,7 +7,7 @@ import tyro
 
 import plannable
 from benchmarks.timing import hardware, header, row, seconds, show
-from plannable.demo.studies import SUITES, goal_episodes
+from plannable.demo.running import SUITES, goal_episodes
 from plannable.envs.pusht.env import PushT
 from plannable.evaluation.suites import make_suite
 

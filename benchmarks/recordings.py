@@ -8,8 +8,8 @@ import tyro
 
 import plannable
 from benchmarks.timing import SCRATCH, hardware, header, row
-from plannable.data.modalities import AUDIO_RATE
-from plannable.evaluation.statistics import rate
+from plannable.data.episode import AUDIO_RATE
+from plannable.evaluation.runner import rate
 
 WINDS = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]], np.float32)
 SIDES = ("east", "west", "south", "north")

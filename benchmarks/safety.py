@@ -8,7 +8,7 @@ import tyro
 
 import plannable
 from benchmarks.timing import hardware, header, row
-from plannable.evaluation.statistics import rate
+from plannable.evaluation.runner import rate
 
 CENTRE, RATE = np.array([1.0, -1.5]), 30
 

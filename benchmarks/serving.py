@@ -21,7 +21,7 @@ import tyro
 
 import plannable
 from plannable.envs.tworoom import TwoRoom
-from plannable.service.connection import Unavailable
+from plannable.service.client import Unavailable
 
 RNG = np.random.default_rng(0)
 FRAMES = TwoRoom().observe(TwoRoom().sample_states(64, RNG), 224, RNG)

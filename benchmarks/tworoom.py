@@ -9,8 +9,8 @@ import tyro
 import plannable
 from benchmarks.decision import decision_times
 from benchmarks.timing import hardware, header, row, show
-from plannable.demo.studies import TWOROOM_EPISODES, TWOROOM_STEPS
-from plannable.evaluation.statistics import rate
+from plannable.demo.running import TWOROOM_EPISODES, TWOROOM_STEPS
+from plannable.evaluation.runner import rate
 
 SUITES = ("hard", "detour")
 

@@ -10,11 +10,11 @@ from scipy.stats import mannwhitneyu
 import plannable
 from benchmarks.timing import hardware, header, row
 from plannable.data.corpus import Corpus
-from plannable.demo.studies import DOSE_EPISODES, DOSE_STEPS, TWOROOM_EPISODES, TWOROOM_STEPS
+from plannable.demo.running import DOSE_EPISODES, DOSE_STEPS, TWOROOM_EPISODES, TWOROOM_STEPS
 from plannable.envs.cliff import Cliff
 from plannable.envs.dose import HIGH_DOSE, Dose
 from plannable.envs.tworoom import HIGH, LOW, TwoRoom
-from plannable.evaluation.statistics import rate
+from plannable.evaluation.runner import rate
 from plannable.training.batches import Windows
 
 COUNT, CHUNKS = 1000, 5

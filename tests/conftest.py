@@ -116,6 +116,6 @@ def quick_audit(monkeypatch):
 @pytest.fixture
 def token_audit(quick_audit, monkeypatch):
     """For tests that run an audit on their way, and do not judge its figures."""
-    monkeypatch.setattr("plannable.audit.pools.PROBLEMS", 8)
+    monkeypatch.setattr("plannable.audit.worlds.PROBLEMS", 8)
     monkeypatch.setattr("plannable.audit.gauge.BUDGETS", (0.1,))
     monkeypatch.setattr("plannable.audit.gauge.CLOSED_LOOP_SECONDS", 0.5)

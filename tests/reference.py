@@ -45,3 +45,9 @@ def rollout(predictor, latents, actions):
 
 def relative_error(found, wanted):
     return ((found - wanted).norm() / wanted.norm()).item()
+
+
+def local_metric(chart, latent):
+    """G = DTᵀDT."""
+    derivative = torch.autograd.functional.jacobian(chart, latent)
+    return derivative.T @ derivative

@@ -6,7 +6,7 @@ import torch
 import plannable
 from plannable import Agent, PlannableError
 from plannable.envs.tworoom import TwoRoom, route_length
-from plannable.evaluation.statistics import paired_difference, rate
+from plannable.evaluation.runner import paired_difference, rate
 from plannable.evaluation.suites import make_suite
 from plannable.heads.uncertainty import Uncertainty
 from plannable.model.metrics import LinearProbe

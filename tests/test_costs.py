@@ -8,8 +8,8 @@ from plannable import ActionSpace, Episode, WorldModel
 from plannable.data.corpus import Corpus
 from plannable.envs.tworoom import TwoRoom, route_length
 from plannable.heads.distances import Reach, ReachObjective, StateDistance
-from plannable.model.actions import ActionCodec
-from plannable.model.config import ModelConfig
+from plannable.model.latent_model import ActionCodec
+from plannable.model.recipe import ModelConfig
 from plannable.model.table import LatentTable
 from plannable.model.trainer import Trainer
 from plannable.runtime.progress import Budget, silent

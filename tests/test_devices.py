@@ -31,7 +31,7 @@ from plannable.model.table import LatentTable, uniform_below
 from plannable.model.trainer import Objective, Trainer
 from plannable.planning.sampling import SamplingPlanner
 from plannable.policy.local import LocalPolicy
-from plannable.runtime import graphs, ranks
+from plannable.runtime import devices, ranks
 from plannable.runtime.devices import MAX_SHAPES, compiled
 from plannable.tasks.observation import COSTS
 from plannable.training.objectives import OBJECTIVES, RolloutObjective
@@ -247,7 +247,7 @@ def test_no_holder_of_a_graph_lies_in_a_reference_cycle(trained, tmp_path):
         agent.act(seen)
         holders = [weakref.ref(x) for x in (agent, agent.policy, trainer)]
         del agent, trainer
-        assert [holder() for holder in holders] == [None] * 4
+        assert [holder() for holder in holders] == [None] * 3
     finally:
         gc.enable()
 
@@ -260,8 +260,8 @@ def test_nothing_is_captured_while_garbage_is_collected_or_another_thread_draws(
     monkeypatch.setattr(
         torch.cuda, "graph", lambda *a, **k: captures.append(gc.isenabled()) or contextlib.nullcontext()
     )
-    function = graphs.graphed(lambda x: (x,), torch.device("cuda"))
-    with graphs.drawing_random_numbers():
+    function = devices.graphed(lambda x: (x,), torch.device("cuda"))
+    with devices.drawing_random_numbers():
         thread = threading.Thread(target=lambda: [function(torch.zeros(1)) for _ in range(5)])
         thread.start()
         thread.join()

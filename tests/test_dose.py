@@ -27,7 +27,7 @@ def test_the_response_saturates_turns_toxic_and_gets_noisier(rng):
 
 
 @pytest.mark.usefixtures("token_audit")
-def test_the_demo_gives_calibrated_bands_and_refuses_the_high_dose(tmp_path):
+def test_the_demo_gives_calibrated_bands_and_refuses_the_high_dose(tmp_path, token_audit):
     doses = run_demo("dose", tmp_path, scale=0.4)["doses"]
     assert [doses[name]["stop"] for name in ("low", "target", "high")] == ["horizon", "horizon", "uncertain"]
     assert doses["low"]["high"][-1][0] < doses["target"]["low"][-1][0]

@@ -9,13 +9,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import local_metric
 
 import plannable
 from plannable import Agent, DistortedHandOff, Twist
 from plannable.audit.conditioning import descent_rate, jacobian, positive_spectrum
+from plannable.audit.gauge import flipping_strength, margin, plane_through, random_twist
 from plannable.audit.identifiability import alignment_residual, hermite_correlations
 from plannable.audit.straightness import turning_sources
-from plannable.audit.twists import flipping_strength, local_metric, margin, plane_through, random_twist
 from plannable.envs.tworoom import TwoRoom
 from plannable.heads.memory import Memory
 

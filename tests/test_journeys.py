@@ -41,6 +41,7 @@ GIVES = {  # what must hold once a page's code has run
     "audit.md": lambda x: Path("audit.html").stat().st_size > 10_000 and Path("what-if.png").exists(),
     "data.md": lambda x: np.array_equal(x.stored[0].actions, x.actions) and x.stored.schema.rate == 30,
     "environments.md": lambda x: plannable.open_dataset("cart").action_space.choices == 2,
+    "extending.md": lambda x: x.agent.is_met is False and x.action.any(),
     "loop.md": lambda x: len(x.ledger) == 1 and x.reward.shape == (8,),
     "planning.md": lambda x: x.actions.shape == (1, 5, 2) and x.agent.status != "idle",
     "safety.md": lambda x: x.command.shape == (2,) and x.robot.status != "fault",

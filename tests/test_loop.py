@@ -13,8 +13,7 @@ from plannable import Fleet, Ledger, PlannableError, Trail, Transitions
 from plannable.data.transitions import ANOMALOUS
 from plannable.envs.collection import play
 from plannable.envs.tworoom import WALL, TwoRoom
-from plannable.fleet.curation import curate
-from plannable.fleet.verification import Partition
+from plannable.fleet.verification import Partition, curate
 from plannable.heads.prior import ActionPrior
 
 

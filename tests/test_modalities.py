@@ -25,7 +25,12 @@ def test_a_tone_lands_in_its_mel_band():
 
 def test_a_fact_that_only_the_sound_carries(tmp_path):
     data = plannable.write_dataset(windy_episodes("audio", 200, 0), tmp_path / "data")
-    model = plannable.train(data, tmp_path / "model", TrainConfig(steps=250, batch=64), device="cpu")
+    model = plannable.train(
+        data,
+        tmp_path / "model",
+        TrainConfig(steps=250, batch=64, settings=("fitting.per_training_step=0.2", "trial.work=1")),
+        device="cpu",
+    )
     fresh = list(windy_episodes("audio", 100, 1))
     assert position_error(model, fresh) < 0.15
     assert position_error(model, fresh, without="audio") > 0.5

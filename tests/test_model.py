@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 import plannable
 from plannable import ActionSpace, PlannableError, WorldModel
 from plannable.inference.folding import optimised
-from plannable.model.actions import ActionCodec
-from plannable.model.config import ModelConfig, PredictorConfig
 from plannable.model.dynamics import Predictor
 from plannable.model.encoders.vit import ViTConfig
+from plannable.model.latent_model import ActionCodec
 from plannable.model.metrics import effective_rank, straightness
+from plannable.model.recipe import ModelConfig, PredictorConfig
 from plannable.world import checkpoint
 
 

@@ -7,12 +7,11 @@ import plannable
 from plannable import Episode, PlannableError
 from plannable.data.images import resize
 from plannable.data.importing import logged_motion
-from plannable.demo.studies import DEMOS, goal_episodes
+from plannable.demo.running import DEMOS, goal_episodes
 from plannable.envs.collection import play
 from plannable.envs.pusht.drawing import AGENT, BLOCK, TARGET, draw
-from plannable.envs.pusht.env import PushT
+from plannable.envs.pusht.env import Demonstrations, PushT
 from plannable.envs.pusht.physics import DT, World
-from plannable.envs.pusht.play import Demonstrations
 from plannable.evaluation.suites import make_suite
 
 

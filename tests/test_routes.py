@@ -50,7 +50,14 @@ def test_the_prior_proposes_useful_plans(room_model):
 
 def test_with_little_data_the_default_beats_a_free_search(room_data, tmp_path):
     data = plannable.write_dataset([room_data[index] for index in range(40)], tmp_path / "data")
-    model = plannable.train(data, tmp_path / "model", plannable.TrainConfig(steps=300, batch=64), device="cpu")
+    model = plannable.train(
+        data,
+        tmp_path / "model",
+        plannable.TrainConfig(
+            steps=300, batch=64, settings=("heads.trm=null", "heads.task=null", "heads.image_decoder=null")
+        ),
+        device="cpu",
+    )
     default, free = (plannable.evaluate(model, "tworoom", "detour", planner=x, goals=40).success for x in (None, "cem"))
     assert default.value >= max(0.7, free.value)
 

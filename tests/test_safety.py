@@ -1,6 +1,5 @@
 """No agent moves a robot further in a step than its data did, and each holds when it should."""
 
-import shutil
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -23,6 +22,7 @@ from plannable.planning.problem import within_reach
 from plannable.policy import robot as robots
 from plannable.policy.interface import Decision, Profile
 from plannable.policy.safety import CommandLimits
+from plannable.world.checkpoint import _remembered_schema
 
 ROOM = TwoRoom()
 servo = pytest.mark.xdist_group("servo")
@@ -32,7 +32,12 @@ servo = pytest.mark.xdist_group("servo")
 def servo_model(tmp_path_factory):
     folder, episodes = tmp_path_factory.mktemp("servo"), servo_episodes(120, 100, np.random.default_rng(0))
     data = plannable.write_dataset(episodes, folder / "data", rate=30, names={"sensors": ["q0", "q1"]})
-    plannable.train(data, folder / "model", plannable.TrainConfig(steps=400, batch=64), device="cpu")
+    plannable.train(
+        data,
+        folder / "model",
+        plannable.TrainConfig(steps=400, batch=64, settings=("fitting.per_training_step=1.5", "heads.trm=null")),
+        device="cpu",
+    )
     return folder / "model"
 
 
@@ -142,6 +147,7 @@ def test_a_driver_that_gives_zeros_never_sets_the_target(servo_model, make_agent
         np.testing.assert_array_equal(agent.act(reading), last)
 
 
+@servo
 def test_with_no_known_target_a_faulty_sensor_gives_no_command(servo_model, make_agent):
     agent = make_agent(servo_model)[0]
     agent.reset(CENTRE)
@@ -180,10 +186,8 @@ def test_after_a_pause_a_robot_that_was_moved_stays_where_it_is(servo_model, tmp
 
 
 @servo
-def test_a_released_model_gets_its_limits_from_its_memory(servo_model, tmp_path):
-    manifest = shutil.copytree(servo_model, tmp_path / "model") / "model.json"
-    manifest.write_text(manifest.read_text().replace('"schema"', '"not yet written"'))
-    actions = plannable.load(tmp_path / "model").schema.actions
+def test_a_released_model_gets_its_limits_from_its_memory(servo_model):
+    actions = _remembered_schema(plannable.load(servo_model)).actions
     assert [(x.kind, x.sensor) for x in actions] == [("absolute", ("sensors", 0)), ("absolute", ("sensors", 1))]
     assert [x.max_change for x in actions] == pytest.approx([0.03, 0.03], abs=1e-3)
 

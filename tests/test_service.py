@@ -20,8 +20,8 @@ import plannable
 from benchmarks.serving import ACTIONS, FRAMES, kills, made_up, served
 from plannable import Client, PlannableError
 from plannable.service.access import Refusal
-from plannable.service.batching import Batcher
-from plannable.service.connection import Unavailable
+from plannable.service.client import Unavailable
+from plannable.service.predictions import Batcher
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from plannable import Episode, PlannableError, open_dataset, write_dataset
 from plannable.data import writing
-from plannable.data.column import Column
 from plannable.data.corpus import Corpus
+from plannable.data.store import Column
 from plannable.runtime.files import exclusive
 from plannable.training.batches import Windows
 

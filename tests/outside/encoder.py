@@ -1,7 +1,5 @@
 """An encoder that lives outside the package: random Fourier features, with a loss of its own."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import nn
 
@@ -11,8 +9,7 @@ import plannable
 class Fourier(plannable.Encoder):
     name = "fourier"
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(plannable.Options):
         waves: int = 16
 
     def __init__(self, shape, settings):

@@ -1,7 +1,5 @@
 """A head that lives outside the package: it reads the logged state's first value."""
 
-from dataclasses import dataclass
-
 import torch
 
 import plannable
@@ -10,7 +8,6 @@ import plannable
 class Height(plannable.Head):
     name = "height"
 
-    @dataclass(frozen=True)
     class Settings(plannable.Trained):
         steps: float = 2.0
         learning_rate: float = 2e-2
@@ -23,6 +20,8 @@ class Height(plannable.Head):
 
     @classmethod
     def fit(cls, model, table, settings, fitting):
+        if table.states is None:
+            return None
         head = cls(settings, model.config.latent)
         fitting.train(Regression(head, table))
         return head

@@ -1,15 +1,17 @@
-"""The evidence that the checks share, gathered once."""
+"""The evidence that the checks share, gathered once, and the finding that each of them returns."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Literal
 
 import gymnasium as gym
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from plannable.audit.pools import Pool, logged_pool
-from plannable.audit.worlds import World, make_world
+from plannable.audit.worlds import Pool, World, logged_pool, make_world
 from plannable.data.corpus import Corpus, Data
 from plannable.heads.base import fit_heads
 from plannable.heads.memory import Memory
@@ -23,6 +25,59 @@ from plannable.runtime.progress import Progress, silent
 from plannable.tasks.observation import Cost, make_cost
 from plannable.training.fit import matched
 from plannable.world.world_model import WorldModel
+
+Verdict = Literal["fail", "warn", "pass", "skipped"]
+Evidence = Literal["measured", "conditional", "undecidable"]
+
+VERDICTS = ("fail", "warn", "pass", "skipped")
+CAUSES = (  # a fault makes those after it look bad too, so the first is the one to mend
+    "collapsed encoder",
+    "twisted hand-off",
+    "shifted actions",
+    "unexcited actions",
+    "ignored actions",
+    "ill-conditioned rollout",
+    "changed predictor",
+    "poor prediction",
+    "misranking cost",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    summary: str
+    figures: Mapping[str, Any] = field(default_factory=dict)  # the first is the headline
+    cause: str | None = None
+    fix: str | None = None
+    evidence: Evidence = "measured"
+    assumes: str | None = None  # what a conditional finding rests on
+    plots: Mapping[str, Any] = field(default_factory=dict, repr=False)  # arrays for the report
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return VERDICTS.index(self.verdict), CAUSES.index(self.cause) if self.cause in CAUSES else len(CAUSES)
+
+    def to_json(self) -> dict[str, Any]:
+        content = {name: value for name, value in vars(self).items() if name != "plots"}
+        return _plain({**content, "figure": next(iter(self.figures.values()), None)})
+
+
+def skipped(check: str, why: str, fix: str | None = None) -> Finding:
+    return Finding(check, "skipped", why, fix=fix, evidence="undecidable")
+
+
+def _plain(value: Any) -> Any:
+    """Convert it to what JSON can hold, which has no NaN or infinity."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not np.isfinite(value) else value
+
 
 FRAMES, HELD_FRAMES = 40_000, 10_000
 ENCODING_SECONDS = 40.0
@@ -106,11 +161,8 @@ class Case:
     @cached_property
     def costs(self) -> dict[str, Cost]:
         """The judged cost, and the others that the model has."""
-        others = [
-            name
-            for name in COMPARED_COSTS
-            if name == "latent" or name.replace("hybrid", "trm") in self.model.heads.by_name
-        ]
+        has = {"latent", *self.model.heads.by_name}
+        others = [name for name in COMPARED_COSTS if name.replace("hybrid", "trm") in has]
         return {name: make_cost(name, self.model) for name in (self.cost, *others)}
 
     @cached_property

@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding
+from plannable.audit.case import Case, Finding
 from plannable.model.metrics import effective_rank, variances
 from plannable.training.monitor import COLLAPSED_BELOW
 from plannable.training.objectives import random_directions, sigreg

@@ -7,8 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding, Verdict, skipped
+from plannable.audit.case import Case, Finding, Verdict, skipped
 from plannable.model.dynamics import State
 from plannable.model.metrics import variances
 from plannable.model.table import affordable
@@ -34,7 +33,7 @@ def jacobian(
 
 
 def positive_spectrum(jacobian: Float[Tensor, "latent actions"], metric: Tensor | None = None) -> Float[Tensor, "n"]:
-    """Of JᵀGJ, largest first. The Gauss–Newton curvature is twice it, and the Gramian G½JJᵀG½ shares it."""
+    """Give that of JᵀGJ, largest first. The Gauss–Newton curvature is twice it, and the Gramian G½JJᵀG½ shares it."""
     weighted = jacobian.cpu().double()
     if metric is not None:
         weighted = torch.linalg.cholesky(metric.cpu().double()).T @ weighted
@@ -43,7 +42,7 @@ def positive_spectrum(jacobian: Float[Tensor, "latent actions"], metric: Tensor 
 
 
 def descent_rate(condition: float) -> float:
-    """The factor by which gradient descent with the best step shrinks the error."""
+    """Give the factor by which gradient descent with the best step shrinks the error."""
     return (condition - 1) / (condition + 1)
 
 

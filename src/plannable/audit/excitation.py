@@ -7,8 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding
+from plannable.audit.case import Case, Finding
 from plannable.model.metrics import LinearProbe
 from plannable.model.table import LatentTable
 
@@ -81,7 +80,7 @@ def _discrete(shares: np.ndarray) -> Finding:
 
 
 def _logged(table: LatentTable) -> tuple[Float[Tensor, "n action"], Float[Tensor, "n state"]]:
-    """Raw actions, and the logged state or else the latent that each left."""
+    """Give raw actions, and the logged state or else the latent that each left."""
     rows = table.windows(2, 20_000)[:, 0]
     return table.actions[rows].cpu(), (table.latents if table.states is None else table.states)[rows].cpu()
 

@@ -1,24 +1,97 @@
-"""Whether the hand-off to the planner is sound, and how small a twist of it would change the planner's mind."""
+"""Radial rotations of the latent space, and how small a one before the cost would change the planner's mind."""
 
+import math
 import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
+from scipy import optimize, stats
 from torch import Tensor
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding
-from plannable.audit.pools import Pool
-from plannable.audit.twists import Twist, plane_through, random_twist
+from plannable.audit.case import Case, Finding
+from plannable.audit.worlds import Pool
 from plannable.heads.anchors import Anchors
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.sampling import CEM
 from plannable.policy.agent import Agent
 from plannable.runtime.errors import DistortedHandOff
 from plannable.tasks.observation import Cost
+
+
+@dataclass(frozen=True)
+class Twist:
+    """T(z) = R(angle + strength · α(‖z‖²)) z, where α(s) = height · exp(−((s − centre) / width)²) − level."""
+
+    planes: Float[Tensor, "planes 2 latent"]  # orthonormal pairs; each turns from its first axis to its second
+    centre: float
+    width: float
+    height: float = 1.0
+    level: float = 0.0
+    strength: float = 1.0
+    angle: float = 0.0
+
+    def angles(self, shells: Float[Tensor, "*batch"]) -> Float[Tensor, "*batch"]:
+        bump = self.height * (-((shells - self.centre) / self.width).square()).exp()
+        return self.angle + self.strength * (bump - self.level)
+
+    def __call__(self, latents: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch latent"]:
+        first, second = self.planes.to(latents).unbind(1)
+        x = latents @ first.T
+        y = latents @ second.T
+        angles = self.angles(latents.square().sum(-1, keepdim=True))
+        shrink, sine = angles.cos() - 1, angles.sin()
+        return latents + (shrink * x - sine * y) @ first + (sine * x + shrink * y) @ second
+
+    def displacement(self) -> float:
+        """E‖T(z) − z‖² over N(0, I). A shell's mass is spread evenly, so it is an integral over the radius."""
+        planes, _, latent = self.planes.shape
+        bump = self.centre + self.width * np.linspace(-6, 6, 241)
+        shells = np.union1d(np.linspace(0, math.sqrt(latent) + 8, 400) ** 2, bump[bump > 0])
+        nodes, weights = np.polynomial.legendre.leggauss(3)
+        halves = np.diff(shells)[:, None] / 2
+        s = shells[:-1, None] + halves * (1 + nodes)
+        turned = 4 * np.sin(self.angles(torch.from_numpy(s)).numpy() / 2) ** 2
+        return float((halves * weights * stats.chi2.pdf(s, latent) * turned * s).sum() * 2 * planes / latent)
+
+    def within(self, budget: float) -> "Twist":
+        """Set it to the strength whose displacement is the budget, or else at that of half a turn."""
+        strongest = math.pi / abs(self.height)
+        if replace(self, strength=strongest).displacement() <= budget:
+            return replace(self, strength=strongest)
+        found = optimize.brentq(lambda s: replace(self, strength=s).displacement() - budget, 0, strongest, rtol=1e-3)
+        return replace(self, strength=found)
+
+
+def plane_through(first: Float[Tensor, "latent"], second: Float[Tensor, "latent"]) -> Float[Tensor, "1 2 latent"]:
+    return torch.linalg.qr(torch.stack([first, second], 1).cpu()).Q.T[None].to(first.device)
+
+
+def random_twist(latents: Float[Tensor, "n latent"], rng: np.random.Generator) -> Twist:
+    """Draw one in a plane and on a shell that the data occupies, from very thin to as wide as the data."""
+    first, second, third = latents[rng.integers(len(latents), size=3)]
+    spread = float(latents.square().sum(1).std()) + 1e-9
+    width, height = spread * 10 ** rng.uniform(-1.5, 0.3), rng.choice([-1.0, 1.0])
+    return Twist(plane_through(first, second), float(third.square().sum()), width, float(height))
+
+
+def margin(chart: Chart, better: Tensor, worse: Tensor, goal: Tensor) -> float:
+    """C(a⁻) − C(a⁺) under the `latent` cost. Below zero, the choice has flipped."""
+    return float((chart(worse) - chart(goal)).square().sum() - (chart(better) - chart(goal)).square().sum())
+
+
+def flipping_strength(twist: Twist, better: Tensor, worse: Tensor, goal: Tensor) -> float | None:
+    """Give the least strength, up to the twist's own, at which the margin vanishes."""
+
+    def at(strength: float) -> float:
+        return margin(replace(twist, strength=strength), better, worse, goal)
+
+    ladder = np.linspace(0, twist.strength, 33)
+    rung = next((i for i, strength in enumerate(ladder) if at(strength) < 0), None)
+    return None if rung is None else 0.0 if rung == 0 else optimize.brentq(at, ladder[rung - 1], ladder[rung])
+
 
 BUDGETS = (1e-4, 1e-3, 1e-2, 1e-1)  # of displacement, as shares of E‖z‖²
 RIVALS = 8  # candidates of a problem. Among many more, some pair is always all but tied
@@ -49,11 +122,11 @@ def check_gauge(case: Case) -> Finding:
     stakes = ""
     if (smallest := figures.get("smallest_flip")) is not None:
         stakes = (
-            f" It matters: a twist that keeps N(0, I) and displaces {smallest:.1g} of a latent's squared length "
+            f" It matters: a rotation that keeps N(0, I) and displaces {smallest:.1g} of a latent's squared length "
             f"would flip the choice of the cost “{case.cost}” in the median problem."
         )
     if Anchors in model.heads or model.is_wrapped:
-        return Finding("gauge", "pass", f"The hand-off to the planner is sound.{stakes}", figures, plots=plots)
+        return Finding("gauge", "pass", f"The planner gets the model's own latents.{stakes}", figures, plots=plots)
     summary = f"The model has no anchors to guard its networks.{stakes}"
     return Finding("gauge", "warn", summary, figures, "no anchors", "plannable fit MODEL DATA", plots=plots)
 
@@ -93,7 +166,7 @@ def smallest_flip(pool: Pool, cost: Cost, problem: int, spread: float) -> Flip |
 
 
 def stress_test(case: Case, pool: Pool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For each cost: the smallest flips, and at each budget the one twist that harms most choices at once."""
+    """Find for each cost the smallest flips, and at each budget the one twist that harms most choices at once."""
     rng, latents = np.random.default_rng(case.seed), case.held.latents
     spread = float(latents.square().sum(1).std()) + 1e-9
     drawn = [random_twist(latents, rng) for _ in range(RANDOM_TWISTS)]
@@ -102,7 +175,7 @@ def stress_test(case: Case, pool: Pool) -> tuple[dict[str, Any], dict[str, Any]]
     results: dict[str, dict[str, Any]] = {}
     flips, worst = {}, {}
     for name, cost in costs.items():
-        case.progress("audit", 0.4, f"twisting {name}")
+        case.progress("audit", 0.4, f"rotating under {name}")
         flips[name] = [smallest_flip(pool, cost, i, spread) for i in range(min(AIMED_PROBLEMS, len(pool.goal)))]
         least = np.array([flip.displacement if flip else np.inf for flip in flips[name]])
         harms = [[pool.judge(Charted(cost, twist))["chosen_distance"] for twist in twists] for twists in scaled]
@@ -121,7 +194,7 @@ def stress_test(case: Case, pool: Pool) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def _close_the_loop(case: Case, worst: dict[str, list[Twist]], results: dict[str, dict[str, Any]]) -> None:
-    """Success with no twist and then at each budget, with the guard off, for as many costs as time allows."""
+    """Measure success with no twist and then at each budget, with the guard off, for as many costs as time allows."""
     assert case.world is not None
     deadline = time.monotonic() + CLOSED_LOOP_SECONDS
     for done, (name, twists) in enumerate(worst.items()):
@@ -136,13 +209,9 @@ def _close_the_loop(case: Case, worst: dict[str, list[Twist]], results: dict[str
 
 
 def _example(pool: Pool, flip: Flip) -> dict[str, Twist | Tensor]:
-    """The two endpoints that a twist makes the `latent` cost swap, and their goal."""
+    """Give the two endpoints that a twist makes the `latent` cost swap, and their goal."""
     ends = pool.predicted[flip.problem, :, -1].cpu()
     goal = pool.goal[flip.problem].cpu()
     better, worse = (ends[(chart(ends) - chart(goal)).square().sum(1).argmin()] for chart in (torch.clone, flip.twist))
-    return {
-        "twist": replace(flip.twist, planes=flip.twist.planes.cpu()),
-        "better": better,
-        "worse": worse,
-        "goal": goal,
-    }
+    twist = replace(flip.twist, planes=flip.twist.planes.cpu())
+    return {"twist": twist, "better": better, "worse": worse, "goal": goal}

@@ -4,8 +4,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.polynomial.hermite_e import hermeval
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Evidence, Finding, skipped
+from plannable.audit.case import Case, Evidence, Finding, skipped
 from plannable.model.metrics import r_squared
 
 ORDERS = (1, 2, 3)
@@ -15,7 +14,7 @@ NO_STATE = "The data logs no state.", "Import it with --state COLUMN."
 
 
 def alignment_residual(latents: Float[np.ndarray, "n latent"], whitened: Float[np.ndarray, "n state"]) -> float:
-    """The mean squared error, per dimension of the state, of the best orthogonal map from the latents."""
+    """Give the mean squared error, per dimension of the state, of the best orthogonal map from the latents."""
     centred = latents - latents.mean(0)
     left, _, right = np.linalg.svd(centred.T @ whitened, full_matrices=False)
     return float(np.square(centred @ left @ right - whitened).mean())

@@ -4,8 +4,7 @@ from functools import partial
 
 import torch
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding
+from plannable.audit.case import Case, Evidence, Finding
 from plannable.data.alignment import STEPS_PER_EPISODE, check_alignment
 from plannable.heads.uncertainty import Uncertainty
 from plannable.model.metrics import prediction_errors
@@ -27,14 +26,8 @@ def check_prediction(case: Case) -> Finding:
             trace.ood_score.clamp_max(1e9).quantile(trace.ood_score.new_tensor([0.05, 0.5, 0.95]), 0).cpu().numpy()
         )
     unsure = None if case.is_unseen else "that the model was not trained on these episodes"
-    finding = partial(
-        Finding,
-        "prediction",
-        figures=figures,
-        evidence="conditional" if unsure else "measured",
-        assumes=unsure,
-        plots=plots,
-    )
+    evidence: Evidence = "conditional" if unsure else "measured"
+    finding = partial(Finding, "prediction", figures=figures, evidence=evidence, assumes=unsure, plots=plots)
     error, shuffled = errors["error"], errors["shuffled_error"]
     summary = (
         f"After {errors['chunks']} chunks the error is {error:.2g} of that of “nothing changes”, and {shuffled:.2g} "
@@ -58,7 +51,7 @@ def check_prediction(case: Case) -> Finding:
 
 
 def _better_offset(case: Case) -> int:
-    """The rows by which to move the actions, if that halves the model's own error over one chunk."""
+    """Give the rows by which to move the actions, if that halves the model's own error over one chunk."""
     held, block, known = case.held, case.model.action_block, case.known
     if held.most_chunks(known + 4) < known + 4:
         return 0

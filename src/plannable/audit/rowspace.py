@@ -6,8 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding, skipped
+from plannable.audit.case import Case, Finding, skipped
 from plannable.audit.identifiability import NO_STATE
 from plannable.model.metrics import LinearProbe
 from plannable.tasks.observation import Terminal

@@ -6,11 +6,10 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from plannable.audit.case import Case
+from plannable.audit.case import Case, Finding
 from plannable.audit.collapse import check_collapse
 from plannable.audit.conditioning import check_conditioning
 from plannable.audit.excitation import check_excitation
-from plannable.audit.finding import Finding
 from plannable.audit.gauge import check_gauge, refused
 from plannable.audit.identifiability import check_identifiability
 from plannable.audit.prediction import check_prediction
@@ -25,17 +24,8 @@ from plannable.runtime.progress import Progress, silent
 from plannable.world.checkpoint import load
 from plannable.world.world_model import WorldModel
 
-CHECKS = (
-    check_collapse,
-    check_prediction,
-    check_straightness,
-    check_conditioning,
-    check_excitation,
-    check_identifiability,
-    check_rowspace,
-    check_selection,
-    check_gauge,
-)
+CHECKS = [check_collapse, check_prediction, check_straightness, check_conditioning, check_excitation]
+CHECKS += [check_identifiability, check_rowspace, check_selection, check_gauge]
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Evidence, Finding, Verdict, skipped
+from plannable.audit.case import Case, Evidence, Finding, Verdict, skipped
 
 MISRANKS, WEAK = 0.5, 0.7  # of the gain that the truly best candidate has over a random one
 

@@ -4,8 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.audit.case import Case
-from plannable.audit.finding import Finding, skipped
+from plannable.audit.case import Case, Finding, skipped
 from plannable.model.metrics import LinearProbe, straightness
 
 ZIGZAG = -0.2

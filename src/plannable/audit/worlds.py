@@ -1,20 +1,110 @@
-"""What an audit can ask of an environment: where candidates really lead, and how often an agent succeeds."""
+"""Pools of candidates with where each really leads, and what else an audit can ask of an environment."""
 
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 import gymnasium as gym
 import numpy as np
 import torch
+from jaxtyping import Float
+from scipy.stats import rankdata
+from torch import Tensor
 
-from plannable.audit.pools import Pool, draw_candidates, problem_count
-from plannable.envs.registry import is_built_in, make_simulator, short_name
+from plannable.envs.collection import is_built_in, make_simulator, short_name
 from plannable.evaluation import replays, runner
-from plannable.evaluation.statistics import Estimate, rate
+from plannable.evaluation.runner import Estimate, rate
 from plannable.evaluation.suites import SUITES, Suite, make_suite
+from plannable.heads.memory import assign
+from plannable.heads.routes import Routes
+from plannable.model.dynamics import State
+from plannable.model.table import LatentTable, affordable
+from plannable.planning.problem import Candidates, one_hot_of
+from plannable.planning.sampling import CEM
+from plannable.planning.strategies import make_strategy, propose
 from plannable.policy.agent import Agent
 from plannable.runtime.progress import silent
+from plannable.tasks.observation import Cost, Latents
 from plannable.world.world_model import WorldModel
+
+PROBLEMS, CANDIDATES, LOGGED_CANDIDATES = 64, 96, 48
+LOGGED_CHUNKS = 3
+
+
+@dataclass(frozen=True)
+class Pool:
+    start: Float[Tensor, "problems latent"]
+    goal: Float[Tensor, "problems latent"]
+    predicted: Latents
+    truth: Float[np.ndarray, "problems samples"]  # the true distance from where each candidate ends to the goal
+    unit: str
+
+    def scores(self, cost: Cost) -> Float[np.ndarray, "problems samples"]:
+        return cost(self.predicted, self.goal).nan_to_num(torch.inf).cpu().numpy()
+
+    def judge(self, cost: Cost) -> dict[str, float]:
+        """`gain` is 1 for choosing the truly best candidate, and 0 for choosing at random."""
+        scores, problems = self.scores(cost), np.arange(len(self.truth))
+        ranks, true_ranks = (rankdata(x, axis=1) - (x.shape[1] + 1) / 2 for x in (scores, self.truth))
+        spearman = (ranks * true_ranks).sum(1) / (
+            np.linalg.norm(ranks, axis=1) * np.linalg.norm(true_ranks, axis=1) + 1e-9
+        )
+        chosen = self.truth[problems, scores.argmin(1)]
+        best = self.truth.min(1)
+        typical = self.truth.mean(1)
+        return {
+            "spearman": float(spearman.mean()),
+            "best_percentile": float(50 + 100 * ranks[problems, self.truth.argmin(1)].mean() / scores.shape[1]),
+            "chosen_distance": float(chosen.mean()),
+            "gain": float((typical - chosen).sum() / ((typical - best).sum() + 1e-9)),
+        }
+
+
+def problem_count(model: WorldModel) -> int:
+    return affordable(model, PROBLEMS)
+
+
+def draw_candidates(model: WorldModel, state: State, goal: Tensor, seed: int) -> Candidates:
+    """Give what the model's default planner starts from: the prior's proposals, or its first samples."""
+    strategy = make_strategy(None, model)
+    generator = torch.Generator(model.device).manual_seed(seed)
+    if strategy.proposals:
+        return propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator)
+    low, high = model.codec.bounds()
+    shape = (len(goal), CANDIDATES, strategy.horizon, model.action_block, len(low))
+    noise = CEM().colour(torch.randn(shape, generator=generator, device=model.device))
+    return one_hot_of(noise) if model.codec.space.choices else noise.clamp(low, high).flatten(-2)
+
+
+def logged_pool(model: WorldModel, train: LatentTable, held: LatentTable) -> Pool | None:
+    """With no simulator, the candidates are logged futures that begin near one another.
+
+    The truth is the shortest way to the goal over logged transitions, between states if they are logged.
+    """
+    chunks = min(train.most_chunks(LOGGED_CHUNKS), held.most_chunks(LOGGED_CHUNKS))
+    block = model.action_block
+    known, fresh = (table.latents if table.states is None else table.states for table in (train, held))
+    known, fresh = (x / known.std(0).clamp_min(1e-3 * float(known.std(0).max()) + 1e-12) for x in (known, fresh))
+    routes = Routes.build(Routes.Settings(), known, train.starts(1), block, lambda a, b: a.new_full((len(a),), block))
+    cells = assign(known, routes.landmarks)
+    fresh_cells = assign(fresh, routes.landmarks)
+    origins = held.windows(1, 8 * problem_count(model))[:, 0]
+    starts = train.starts(chunks)[::block]
+    if len(starts) < LOGGED_CANDIDATES:
+        return None
+    rows = starts[torch.cdist(fresh[origins], known[starts]).topk(LOGGED_CANDIDATES, largest=False).indices]
+    goals = origins.roll(1)
+    truth = routes.steps[cells[rows + chunks * block], fresh_cells[goals, None]].float()
+    is_reachable = truth.isfinite()
+    usable = (is_reachable.float().mean(1) > 0.75).nonzero()[: problem_count(model), 0]
+    if len(usable) < 4:
+        return None
+    truth = truth.where(is_reachable, truth[is_reachable].max() + block)[usable]
+    windows = train.window(rows[usable], chunks)
+    state = model.begin(train.latents[windows[..., 0]])
+    predicted = model.predict(state, train.chunks(windows))
+    return Pool(held.latents[origins[usable]], held.latents[goals[usable]], predicted, truth.cpu().numpy(), "steps")
+
 
 GOALS = 32  # of a closed loop
 REPLAYED_GOALS = 12

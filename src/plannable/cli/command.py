@@ -26,16 +26,20 @@ class Command:
     def run(self, progress: Progress) -> Output:
         raise NotImplementedError
 
+    def given(self, names: str) -> dict[str, Any]:
+        """Pick the options that the library's function takes as they are."""
+        return {name: getattr(self, name) for name in names.split()}
+
     def summarise(self, output: Output) -> str:
         return described(output)
 
     def status(self, output: Output) -> int:
-        """To exit with."""
+        """Give the status to exit with."""
         return 0
 
 
 def imported(option: str, name: str) -> Any:
-    """The user's own function, whose module may lie in the current folder."""
+    """Import the user's own function, whose module may lie in the current folder."""
     sys.path.append(str(Path.cwd()))
     try:
         function = pkgutil.resolve_name(name)
@@ -46,7 +50,7 @@ def imported(option: str, name: str) -> Any:
 
 
 def described(output: Output) -> str:
-    """An outline, in which a schema is told in words."""
+    """Give an outline, in which a schema is told in words."""
     text = outline({key: value for key, value in output.items() if key != "schema"})
     return f"{text}\n{Schema.from_json(output['schema']).summary()}" if "schema" in output else text
 

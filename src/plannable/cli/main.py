@@ -9,27 +9,15 @@ from typing import Any
 
 import tyro
 
-from plannable.cli.collect import Collect
 from plannable.cli.command import Command
-from plannable.cli.datasets import Export, Import, Inspect
+from plannable.cli.datasets import Collect, Export, Import, Inspect
 from plannable.cli.models import Evaluate, Fit, Train
 from plannable.cli.reports import Audit, Demo
 from plannable.cli.serve import Serve, Token
 from plannable.runtime.errors import PlannableError, is_out_of_memory
 
-COMMANDS: dict[str, Any] = {
-    "demo": Demo,
-    "collect": Collect,
-    "import": Import,
-    "export": Export,
-    "inspect": Inspect,
-    "train": Train,
-    "fit": Fit,
-    "eval": Evaluate,
-    "audit": Audit,
-    "serve": Serve,
-    "token": Token,
-}
+_ORDER = (Demo, Collect, Import, Export, Inspect, Train, Fit, Evaluate, Audit, Serve, Token)
+COMMANDS: dict[str, Any] = {"eval" if kind is Evaluate else kind.__name__.lower(): kind for kind in _ORDER}
 
 
 def parse(arguments: Sequence[str] | None) -> Command:

@@ -27,15 +27,8 @@ class Train(Command):
     def run(self, progress: Progress) -> Output:
         from plannable.training.train import train
 
-        model = train(
-            self.data,
-            self.out,
-            self.training,
-            resume=self.resume,
-            overwrite=self.overwrite,
-            device=self.device,
-            progress=progress,
-        )
+        given = self.given("resume overwrite device")
+        model = train(self.data, self.out, self.training, progress=progress, **given)
         return {"path": str(self.out), **model.describe(), "curve": model.record["curve"]}
 
     def summarise(self, output: Output) -> str:
@@ -96,26 +89,15 @@ class Evaluate(Command):
 
         if self.out:
             check_no_file(self.out, self.overwrite, [self.model, self.data])
-        output = evaluate(
-            self.model,
-            self.env,
-            self.suite,
-            cost=self.cost,
-            planner=self.planner,
-            risk=self.risk,
-            data=self.data,
-            episodes=range(*self.episodes) if self.episodes else None,
-            goals=self.goals,
-            seed=self.seed,
-            device=self.device,
-            progress=progress,
-        ).to_json()
+        given = self.given("cost planner risk data goals seed device")
+        episodes = range(*self.episodes) if self.episodes else None
+        output = evaluate(self.model, self.env, self.suite, episodes=episodes, progress=progress, **given).to_json()
         if self.out:
             write_json(self.out, output)
         return output
 
     def summarise(self, output: Output) -> str:
-        from plannable.evaluation.statistics import Estimate
+        from plannable.evaluation.runner import Estimate
 
         lines = [f"Success on {output['goals']} goals of {self.suite} (seed {self.seed}), with 95% intervals:"]
         for name, row in {output["cost"]: output, **output["baselines"]}.items():

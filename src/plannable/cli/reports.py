@@ -40,17 +40,9 @@ class Audit(Command):
 
         if self.out:
             check_no_file(self.out, self.overwrite, [self.model, *self.data])
-        audit = run_audit(
-            self.model,
-            self.data,
-            env=self.env,
-            suite=self.suite,
-            cost=self.cost,
-            chart=imported("--chart", self.chart) if self.chart else None,
-            seed=self.seed,
-            device=self.device,
-            progress=progress,
-        )
+        given = self.given("env suite cost seed device")
+        chart = imported("--chart", self.chart) if self.chart else None
+        audit = run_audit(self.model, self.data, chart=chart, progress=progress, **given)
         if self.out:
             from plannable.report.audit import write_audit
 
@@ -95,17 +87,8 @@ class Demo(Command):
     def run(self, progress: Progress) -> Output:
         from plannable.demo.running import run_demo
 
-        return run_demo(
-            self.env,
-            self.out,
-            self.scale,
-            self.seed,
-            demos=self.demos,
-            minutes=self.minutes,
-            overwrite=self.overwrite,
-            device=self.device,
-            progress=progress,
-        )
+        given = self.given("demos minutes overwrite device")
+        return run_demo(self.env, self.out, self.scale, self.seed, progress=progress, **given)
 
     def summarise(self, output: Output) -> str:
         return "\n".join([held_out_summary(output["held_out"]), *output["summary"], f"Open {output['report']}"])

@@ -12,8 +12,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from plannable.data.episode import Episode
-from plannable.data.modalities import is_image, is_text
+from plannable.data.episode import Episode, is_image, is_text
 
 REACH = 12  # offsets that are tried, either way
 SAMPLED_STEPS, STEPS_PER_EPISODE, WIDEST = 4000, 500, 64
@@ -82,7 +81,7 @@ def _residuals(inputs: Float[np.ndarray, "n inputs"], targets: Float[np.ndarray,
 
 
 def _signal(episode: Episode) -> Float[np.ndarray, "frames d"] | None:
-    """The logged state, or else the sensors, or else where each colour of the first camera is."""
+    """Give the logged state, or else the sensors, or else where each colour of the first camera is."""
     seen = [values[:STEPS_PER_EPISODE] for values in episode.observations.values() if not is_text(values)]
     vectors = [values for values in seen if values.ndim == 2 and values.shape[1] <= WIDEST]
     if episode.state is not None or vectors:

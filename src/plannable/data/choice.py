@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plannable.data.episode import PIXELS, SENSORS
-from plannable.data.modalities import words
+from plannable.data.episode import PIXELS, SENSORS, words
 from plannable.data.readers.source import Feature, Source
 from plannable.data.schema import ActionDimension, Field, Schema
 from plannable.runtime.errors import require
@@ -17,21 +16,8 @@ from plannable.runtime.errors import require
 ACTION_PARTS = re.compile(r"(?i:actions?|cmd|command|ctrl)([\W_\dA-Z].*|[xyz])?|(?i:act|control)_?\d+")
 ACTION_ENDING = re.compile(r"(?i).+[\W_](action|cmd|command)")
 ACTION_SYMBOLS = re.compile(r"[au]_?\d+|u")  # which are actions only where nothing is named more clearly
-NOT_ACTIONS = {
-    "logprob",
-    "prob",
-    "noise",
-    "mode",
-    "mask",
-    "pad",
-    "prev",
-    "previous",
-    "raw",
-    "original",
-    "mean",
-    "std",
-    "last",
-}
+NOT_ACTIONS = {"logprob", "prob", "noise", "mode", "mask", "pad", "mean", "std"}
+NOT_ACTIONS |= {"prev", "previous", "last", "raw", "original"}
 NOT_SENSED = {  # words of a name that mark bookkeeping, or what a robot could not know at that moment
     *("goal", "next", "reward", "rewards", "discount", "done", "success", "seed"),
     *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "nanosec", "nsec", "nsecs"),
@@ -69,7 +55,7 @@ class ColumnChoice:
     """For Zarr: every chunk that has no file holds zeros."""
 
     def named(self, source: Source) -> list[str]:
-        """The columns that the user has given a role."""
+        """Give the columns that the user has given a role."""
         patterns = filter(None, (*self.observe, self.action, self.state, self.relative_to))
         return [name for pattern in patterns for name in _expand(pattern, source.features)]
 
@@ -135,7 +121,7 @@ class Selection:
         }
 
     def schema(self, source: Source, rate: float | None) -> Schema:
-        """What the source says of the chosen columns."""
+        """Give what the source says of the chosen columns."""
         if source.exported and self.observations.keys() == source.exported[1].keys() and not self.relative_to:
             return source.exported[0]
         features = source.features
@@ -147,7 +133,7 @@ class Selection:
 
 
 def _names(columns: Iterable[str], features: Features) -> tuple[str, ...] | None:
-    """Those of the dimensions, if all of them have one. A single number is named after its column."""
+    """Give those of the dimensions, if all of them have one. A single number is named after its column."""
     parts = [features[name].names or ((name,) if _is_single(features[name]) else None) for name in columns]
     return tuple(name for part in parts for name in part or ()) if parts and all(parts) else None
 

@@ -70,7 +70,7 @@ def timeline(steps: Ticks | None, times: Ticks | None) -> Timeline:
 def at_one_rate(
     lines: Mapping[int, Timeline], unit: float | None, may_resample: bool, rate: float | None
 ) -> tuple[dict[int, Timeline | PlannableError], float | None]:
-    """Each episode's timeline at the common rate, or why it cannot have that, and the rate. A tick lasts `unit`
+    """Give each episode's timeline at the common rate, or why it cannot have that, and the rate. A tick lasts `unit`
     seconds.
 
     Rows can be left out only where no actions lie between them. Then `rate`, or else the slowest, is the common one.
@@ -97,14 +97,9 @@ def at_one_rate(
     for index, line in lines.items():
         if line.period and is_off(line):
             found = " and then ".join(map(spelt, line.extremes or [line.period]))
-            results[index] = (
-                _resampled(line, common)
-                if may_resample
-                else PlannableError(
-                    f"it runs at {found}, but the data's rate is {spelt(common)}, and actions mean something else at "
-                    "another rate. Import each rate by itself, with --episodes."
-                )
-            )
+            cause = f"it runs at {found}, but the data's rate is {spelt(common)}, and actions mean something else at "
+            fault = PlannableError(cause + "another rate. Import each rate by itself, with --episodes.")
+            results[index] = _resampled(line, common) if may_resample else fault
     return results, float(f"{1 / (common * unit):.4g}") if unit else None
 
 
@@ -169,7 +164,7 @@ def _gaps(intervals: Ticks) -> Bool[np.ndarray, "rows"]:
 
 
 def _extremes(intervals: Ticks) -> tuple[float, float] | None:
-    """The shortest and the longest period that the clock sustains, if they are different rates."""
+    """Give the shortest and the longest period that the clock sustains, if they are different rates."""
     if len(intervals) < 2 * SUSTAINED or intervals.max() <= 1.3 * intervals.min():
         return None
     stretches = np.lib.stride_tricks.sliding_window_view(intervals, SUSTAINED)[:: SUSTAINED // 2]
@@ -179,7 +174,7 @@ def _extremes(intervals: Ticks) -> tuple[float, float] | None:
 
 
 def _resampled(line: Timeline, period: float) -> Timeline:
-    """The row nearest to each tick of the slower clock. Where there is none, or the clock restarts, the run ends."""
+    """Keep the row nearest each tick of the slower clock. Where there is none, or the clock restarts, the run ends."""
     assert line.times is not None
     runs: list[Rows] = []
     for rows in np.split(np.arange(len(line.times)), np.flatnonzero(np.diff(line.times) < 0) + 1):

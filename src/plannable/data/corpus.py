@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from plannable.data.column import Column
-from plannable.data.episode import ActionSpace, Episode, motion_key
-from plannable.data.modalities import Kind, kind_of
+from plannable.data.episode import ActionSpace, Episode, Kind, kind_of, motion_key
 from plannable.data.schema import Schema, name_order
-from plannable.data.store import ACTIONS, OBSERVED, STATE, Dataset, observed
+from plannable.data.store import ACTIONS, OBSERVED, STATE, Column, Dataset, observed
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 
@@ -84,7 +82,7 @@ class Corpus:
     def of_actions(
         cls, actions: np.ndarray, lengths: np.ndarray, is_active: Bool[np.ndarray, "episodes"], space: ActionSpace
     ) -> "Corpus":
-        """Episodes whose observations are not at hand."""
+        """Give episodes whose observations are not at hand."""
         starts, count = lengths.cumsum() - lengths, len(lengths)
         holders = {ACTIONS: is_active}
         return cls(
@@ -97,7 +95,7 @@ class Corpus:
         return self.holders[ACTIONS][self.numbers]
 
     def has(self, columns: Sequence[str], rows: Int[np.ndarray, "n"]) -> Bool[np.ndarray, "n columns"]:
-        """Whether each row's episode has each stored column."""
+        """Say whether each row's episode has each stored column."""
         owners = np.searchsorted(self.edges, rows, side="right") - 1
         return np.stack([self.holders[c][owners] if c in self.holders else owners < 0 for c in columns], 1)
 
@@ -105,7 +103,7 @@ class Corpus:
         return tuple(name for name in self.observations if self.kinds[name] == kind)
 
     def episodes(self, steps: int) -> Iterator[Episode]:
-        """The first `steps` of each, as stored."""
+        """Give the first `steps` of each, as stored."""
         for start, frames, active in zip(self.starts, self.lengths, self.is_active, strict=True):
             rows = start + np.arange(min(frames, steps + 1))
             held = self.has([STATE, *(OBSERVED + name for name in self.observations)], rows[:1])[0]
@@ -119,7 +117,7 @@ class Corpus:
         return self.select(np.flatnonzero(chosen))
 
     def acted(self) -> "Corpus":
-        """The episodes that have actions, or all if none has."""
+        """Give the episodes that have actions, or all if none has."""
         return self.where(self.is_active) if self.is_active.any() else self
 
     def __len__(self) -> int:
@@ -133,19 +131,19 @@ class Corpus:
         )
 
     def plus(self, other: "Corpus") -> "Corpus":
-        """With the episodes of another subset of the same table."""
+        """Add the episodes of another subset of the same table."""
         both: dict[str, Any] = {
             name: np.concatenate([getattr(x, name) for x in (self, other)]) for name in ("starts", "lengths", "numbers")
         }
         return replace(self, keys=[*self.keys, *other.keys], **both)
 
     def partition(self, keys: Collection[str]) -> tuple["Corpus", "Corpus"]:
-        """The episodes that are named by `keys`, and the others."""
+        """Give the episodes that are named by `keys`, and the others."""
         named = np.isin(self.keys, list(keys))
         return self.where(named), self.where(~named)
 
     def identity(self) -> dict[str, Any]:
-        """What a model records of the episodes that it trains on, for `seen_in` to recognise them by."""
+        """Give what a model records of the episodes that it trains on, for `seen_in` to recognise them by."""
         motions = [self.motions[number] for number in self.numbers]
         ends = np.append(self.edges[1:], len(self.actions))[self.numbers]
         cut = zip(self.keys, motions, self.lengths.tolist(), self.starts + self.lengths < ends, strict=True)
@@ -153,7 +151,7 @@ class Corpus:
         return {"train_keys": list(self.keys), "train_motions": list(filter(None, motions)), "train_frames": frames}
 
     def seen_in(self, record: Mapping[str, Any]) -> tuple["Corpus", "Corpus"]:
-        """What the model of this record trained on, at whatever size or encoding, and what it did not."""
+        """Give what the model of this record trained on, at whatever size or encoding, and what it did not."""
         known, cuts = {*record.get("train_keys", ()), *record.get("train_motions", ())}, record.get("train_frames", {})
         names = [{key, self.motions[number]} & known for key, number in zip(self.keys, self.numbers, strict=True)]
         seen = np.minimum(self.lengths, [max((cuts.get(name, 1 << 62) for name in each), default=0) for each in names])
@@ -161,7 +159,7 @@ class Corpus:
         return replace(self, lengths=seen).where(seen > 0), unseen.where(unseen.lengths > 0)
 
     def split(self, held_out: float, span: int) -> tuple["Corpus", "Corpus"]:
-        """Episodes to train on and to hold out, each side with some that last `span` steps.
+        """Give episodes to train on and to hold out, each side with some that last `span` steps.
 
         The split is the same for every training seed, and copies of an episode stay on one side. Passive
         episodes are held out only if there are no others. A single episode gives up its end.
@@ -183,12 +181,12 @@ class Corpus:
         return rest, held
 
     def shuffled(self) -> Int[np.ndarray, "episodes"]:
-        """A fixed random order, in which episodes with actions come first."""
+        """Give a fixed random order, in which episodes with actions come first."""
         order = np.random.default_rng(0).permutation(len(self))
         return order[np.argsort(~self.is_active[order], kind="stable")]
 
     def at_most(self, frames: int) -> "Corpus":
-        """A fixed random subset of whole episodes, or the start of one, which bounds the work on a large dataset."""
+        """Take a fixed random subset of whole episodes, or the start of one, to bound the work on a large dataset."""
         order = self.shuffled()
         count = max(1, int(np.searchsorted(self.lengths[order].cumsum(), frames, side="right")))
         chosen = self.select(np.sort(order[:count]))
@@ -203,7 +201,7 @@ Columns = dict[str, Column]
 
 
 def _matched(datasets: Sequence[Dataset], like: Schema | None) -> tuple[Schema, list[Columns], list[ActionSpace]]:
-    """The joint schema, and each dataset's columns and bounds with their dimensions in its order."""
+    """Give the joint schema, and each dataset's columns and bounds with their dimensions in its order."""
     joint: Schema | None = None
     ordered, spaces = [], []
     for dataset in datasets:
@@ -232,7 +230,7 @@ def _matched(datasets: Sequence[Dataset], like: Schema | None) -> tuple[Schema, 
 
 
 def _keys(datasets: Sequence[Dataset], ordered: Sequence[Columns]) -> tuple[list[str], list[str | None]]:
-    """Each episode's key, which its copies at other sizes share, and the key of its actions alone.
+    """Give each episode's key, which its copies at other sizes share, and the key of its actions alone.
 
     Actions that one dataset replays from different starts say nothing of which episode they belong to.
     """
@@ -264,7 +262,7 @@ def _single_precision(actions: Column, schema: Schema) -> Column:
 
 
 def _joined(datasets: Sequence[Dataset], ordered: Sequence[Columns], name: str) -> Column:
-    """One column of several datasets. Frames and sounds may differ in size, since the encoder resizes them."""
+    """Give one column of several datasets. Frames and sounds may differ in size, since the encoder resizes them."""
     holders = [dataset for dataset in datasets if name in dataset.columns]
     first = holders[0].columns[name] if holders else Column([np.zeros((1, 1), np.float32)])
 

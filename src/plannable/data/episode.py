@@ -1,15 +1,57 @@
-"""The records that every reader, environment and store agrees on."""
+"""An episode, its space of actions, and the four kinds of observation with the arrays that stand for them."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Shaped, UInt8
 
-from plannable.data.modalities import is_text, text_to_rows
 from plannable.runtime.errors import require
+
+Kind = Literal["image", "sensors", "audio", "text"]
+
+AUDIO_RATE = 16_000  # samples a second
+MIN_AUDIO_SAMPLES = 128  # in a row; anything narrower holds features rather than sound
+TEXT_BYTES = 1024  # text is stored as rows of UTF-8, padded with zeros
+
+
+def is_image(row_shape: tuple[int, ...]) -> bool:
+    return len(row_shape) == 3
+
+
+def kind_of(name: str, row_shape: tuple[int, ...], dtype: np.dtype) -> Kind:
+    """Tell that of a stored column. Vectors are stored as floats, so a row of bytes is text."""
+    if is_image(row_shape):
+        return "image"
+    if dtype == np.uint8:
+        return "text"
+    return "audio" if "audio" in name.lower() and row_shape[0] >= MIN_AUDIO_SAMPLES else "sensors"
+
+
+def words(name: str) -> set[str]:
+    """Give the words of a column's name in lower case, however they are joined."""
+    return set(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)))
+
+
+def is_text(values: Any) -> bool:
+    values = np.asarray(values)
+    return values.dtype.kind in "UST" or (values.dtype == object and isinstance(values.flat[0], str | bytes))
+
+
+def text_to_rows(texts: Any, name: str) -> UInt8[np.ndarray, "*batch bytes"]:
+    texts = np.asarray(texts)
+    encoded = [text if isinstance(text, bytes) else str(text).encode() for text in texts.flat]
+    longest = max(map(len, encoded), default=0)
+    require(longest <= TEXT_BYTES, f"'{name}' holds a text of {longest:,} bytes, but the limit is {TEXT_BYTES:,}.")
+    return np.array(encoded, f"S{TEXT_BYTES}").view(np.uint8).reshape(*texts.shape, TEXT_BYTES)
+
+
+def rows_to_text(rows: UInt8[np.ndarray, "n bytes"]) -> Shaped[np.ndarray, "n"]:
+    return np.strings.decode(np.ascontiguousarray(rows).view(f"S{TEXT_BYTES}")[:, 0], "utf-8", "replace")
+
 
 PIXELS = "pixels"  # the name of a dataset's camera, when it has just one
 SENSORS = "sensors"  # and that of the vector that single numbers are joined into
@@ -28,7 +70,7 @@ class Episode:
         return max((len(values) for values in self.observations.values() if not isinstance(values, str)), default=0)
 
     def key(self) -> str:
-        """A name derived from the content, so that a copy in another dataset is recognised."""
+        """Give a name derived from the content, so that a copy in another dataset is recognised."""
         digest = hashlib.blake2b(digest_size=8)
         for name, values in sorted(self.observations.items()):
             sample = values[[0, len(values) // 2, -1]]
@@ -44,7 +86,7 @@ def narrowed(values: np.ndarray) -> np.ndarray:
 
 
 def motion_key(actions: Float[np.ndarray, "steps action"]) -> str | None:
-    """A name that survives resizing and re-encoding the frames, if the actions vary enough to tell episodes apart."""
+    """Give a name that survives resizing and re-encoding, if the actions vary enough to tell episodes apart."""
     values = np.ascontiguousarray(actions, np.float32)
     changes = np.count_nonzero((values[1:200] != values[:-1][:199]).any(1))
     is_telling = changes >= (2 if (values[:200] % 1).any() else 12)

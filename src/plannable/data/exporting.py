@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from plannable.data.column import Column
-from plannable.data.episode import PIXELS
-from plannable.data.modalities import kind_of, rows_to_text
+from plannable.data.episode import PIXELS, kind_of, rows_to_text
 from plannable.data.readers.hdf5 import LENGTHS, NOTES, OFFSETS
-from plannable.data.store import ACTIONS, OBSERVED, STATE, Dataset
+from plannable.data.store import ACTIONS, OBSERVED, STATE, Column, Dataset
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, check_no_file, exclusive, staged_file
 from plannable.runtime.progress import Progress, silent

@@ -18,7 +18,7 @@ OVERSHOOT, DARKEST = 1.1, 20  # fractions whose largest lies between these are d
 
 
 def resize(images: "UInt8[Tensor, 'n h w 3']", height: int, width: int) -> "UInt8[Tensor, 'n height width 3']":
-    """Antialiased bilinear resizing. Give it CPU tensors, for which torch has a fast uint8 kernel."""
+    """Resize bilinearly, with antialiasing. Give it CPU tensors, for which torch has a fast uint8 kernel."""
     import torch.nn.functional as F
 
     if images.shape[1:3] == (height, width):
@@ -28,7 +28,7 @@ def resize(images: "UInt8[Tensor, 'n h w 3']", height: int, width: int) -> "UInt
 
 
 def resize_matrix(source: int, target: int) -> Float[np.ndarray, "source target"]:
-    """`resize` along one axis, as a linear map."""
+    """Express `resize` along one axis, as a linear map."""
     scale = source / target
     offsets = np.arange(source)[:, None] + 0.5 - (np.arange(target) + 0.5) * scale
     weights = np.maximum(1 - np.abs(offsets) / max(scale, 1), 0)
@@ -51,7 +51,7 @@ def shrink(images: UInt8[np.ndarray, "n h w 3"], longest: int = MAX_STORED_SIZE)
 
 
 def picture_statistics(frames: UInt8[np.ndarray, "n h w 3"]) -> tuple[Float[np.ndarray, "n"], Float[np.ndarray, "n"]]:
-    """Each frame's contrast, and the correlation of neighbouring pixels.
+    """Give each frame's contrast, and the correlation of neighbouring pixels.
 
     A dead camera lacks one, and noise the other.
     """

@@ -101,7 +101,7 @@ def import_dataset(
 
 
 def checked_range(episodes: range | None, count: int, path: StrPath) -> range:
-    """By default all."""
+    """The default is all of them."""
     require(count, f"{path} holds no episodes.")
     chosen = range(count) if episodes is None else episodes
     require(
@@ -112,7 +112,7 @@ def checked_range(episodes: range | None, count: int, path: StrPath) -> range:
 
 
 def logged_motion(path: StrPath, episodes: range | None = None) -> list[Episode]:
-    """The states and actions of a dataset or a foreign source, without reading any frame of the latter."""
+    """Give the states and actions of a dataset or a foreign source, without reading any frame of the latter."""
     if (Path(path) / MANIFEST).exists():
         dataset = Dataset(path)
         logged = [dataset[index] for index in checked_range(episodes, len(dataset), path)]
@@ -133,7 +133,7 @@ def logged_motion(path: StrPath, episodes: range | None = None) -> list[Episode]
 def _planned(
     source: Source, columns: ColumnChoice, episodes: Sequence[int], rate: float | None, reads_frames: bool = True
 ) -> tuple[Selection, dict[int, Timeline | PlannableError], float | None]:
-    """Which columns to read, which rows of each episode in which order, and at what rate those come."""
+    """Say which columns to read, which rows of each episode in which order, and at what rate those come."""
     source.prepare(episodes, columns.resolve(source, source.clocks).observed if reads_frames else ())
     unclocked = columns.resolve(source)
     taken = [*columns.named(source), *unclocked.action, *unclocked.state]
@@ -160,7 +160,7 @@ def _pieces(
     columns: ColumnChoice,
     counts: Counter[str],
 ) -> Iterator[Piece]:
-    """An episode's unbroken runs. Wide columns stay streams, and the others are read whole, once."""
+    """Give an episode's unbroken runs. Wide columns stay streams, and the others are read whole, once."""
     if isinstance(line, PlannableError):
         raise line
     order = line.order
@@ -262,7 +262,7 @@ class _Stream:
 
 
 def _sorted(blocks: Blocks, order: np.ndarray) -> Iterator[np.ndarray]:
-    """By way of a temporary file, since the frames of an episode need not fit in memory."""
+    """Sort by way of a temporary file, since the frames of an episode need not fit in memory."""
     with tempfile.TemporaryFile() as file:
         for block in blocks:
             file.write(np.ascontiguousarray(block).data)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plannable.data.modalities import MIN_AUDIO_SAMPLES, Kind, is_text
+from plannable.data.episode import MIN_AUDIO_SAMPLES, Kind, is_text
 from plannable.data.schema import Field, Schema
 from plannable.runtime.errors import PlannableError, require
 
@@ -28,7 +28,7 @@ class Inputs:
     schema: Schema
 
     def named(self, observation: Observation) -> dict[str, Any]:
-        """The modalities that are given, under the model's names. Other entries may come along."""
+        """Give the modalities that are given, under the model's names. Other entries may come along."""
         names = list(self.shapes)
         if not isinstance(observation, Mapping):
             meant = names if len(names) == 1 else [name for name in names if self.kinds[name] == "image" and self.fills]
@@ -54,7 +54,7 @@ class Inputs:
         return found
 
     def checked(self, observation: Observation, must_be_finite: bool = True) -> tuple[Seen, tuple[int, ...]]:
-        """The observation, and the batch shape that it came with. One text may stand for a whole batch."""
+        """Give the observation, and the batch shape that it came with. One text may stand for a whole batch."""
         rows = {name: self._checked(name, given, must_be_finite) for name, given in self.named(observation).items()}
         own = {name: {"image": 3, "text": 0}.get(self.kinds[name], 1) for name in rows}
         batches = {name: values.shape[: values.ndim - own[name]] for name, values in rows.items()}
@@ -101,12 +101,7 @@ def _flattened(entries: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 def _array(given: Any, name: str) -> np.ndarray:
     try:
         if hasattr(given, "detach"):  # a tensor, on any device and of any precision
-            given = (
-                (given.float() if given.is_floating_point() and given.element_size() < 4 else given)
-                .detach()
-                .cpu()
-                .numpy()
-            )
+            given = (given.float() if given.is_floating_point() and given.element_size() < 4 else given).detach().cpu()
         values = np.asarray(given)
     except (TypeError, ValueError):
         values = np.empty(0, object)

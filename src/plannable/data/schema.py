@@ -93,7 +93,7 @@ class Schema:
         return max(sorted(set(known), reverse=True), key=known.count) if known else "unknown"
 
     def summary(self) -> str:
-        """A few lines for the user to check."""
+        """Give a few lines for the user to check."""
         lines = [f"Rate: {self.rate:.4g} Hz." if self.rate else "Rate: unknown."]
         groups: dict[str, list[str]] = {}
         for index, each in enumerate(self.actions):
@@ -110,7 +110,7 @@ class Schema:
         return "\n".join(lines)
 
     def reordered(self, like: "Schema", clash: str) -> tuple["Schema", dict[str | None, list[int]]]:
-        """This schema with its dimensions in the order of `like`, and those orders by modality (`None` for actions).
+        """Put the dimensions in the order of `like`, and also give those orders by modality (`None` for actions).
 
         It refuses rates, kinds of action and names that contradict `like`. `clash` says who the two sides are.
         """
@@ -143,7 +143,7 @@ class Schema:
         return replace(self, fields=fields, actions=actions), orders
 
     def joined(self, other: "Schema") -> "Schema":
-        """The schema of both sets of episodes together. `other` is already in this one's order."""
+        """Give the schema of both sets of episodes together. `other` is already in this one's order."""
         fields = {**other.fields, **self.fields}
         for name in self.fields.keys() & other.fields.keys():
             ours, theirs = self.fields[name], other.fields[name]
@@ -157,22 +157,17 @@ class Schema:
                 None if theirs.longest_repeat is None else _known(max, ours.longest_repeat, theirs.longest_repeat),
             )
         actions = tuple(map(_joined_dimension, self.actions, other.actions)) or self.actions or other.actions
-        return replace(
-            self,
-            rate=self.rate or other.rate,
-            fields=fields,
-            actions=actions,
-            unused=tuple(dict.fromkeys([*self.unused, *other.unused])),
-        )
+        unused = tuple(dict.fromkeys([*self.unused, *other.unused]))
+        return replace(self, rate=self.rate or other.rate, fields=fields, actions=actions, unused=unused)
 
 
 def differ(rate: float | None, other: float | None, slack: float = 0.0) -> bool:
-    """Whether two rates, or two periods, are both known and are not the same."""
+    """Say whether two rates, or two periods, are both known and are not the same."""
     return bool(rate and other and max(rate, other) > (1 + SAME_RATE + slack) * min(rate, other))
 
 
 def name_order(names: Names, wanted: Names, clash: str) -> list[int] | None:
-    """Where each wanted name lies among `names`, unless they are in order already.
+    """Say where each wanted name lies among `names`, unless they are in order already.
 
     Two sources may spell the same dimensions differently, so names that have nothing in common say nothing.
     """
@@ -191,7 +186,7 @@ def name_order(names: Names, wanted: Names, clash: str) -> list[int] | None:
 
 
 def _stems(names: list[str]) -> list[str]:
-    """Without the words that all of them share."""
+    """Drop the words that all of them share."""
     parts = [re.findall(r"[^\W\d_]+|\d+", name) for name in names]
     return [" ".join(word for word in own if not all(word in other for other in parts)) for own in parts]
 

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from plannable.data.episode import ActionSpace, Episode, narrowed
+from plannable.data.episode import ActionSpace, Episode, is_image, is_text, narrowed, text_to_rows
 from plannable.data.inference import infer_schema
-from plannable.data.modalities import is_image, is_text, text_to_rows
 from plannable.data.schema import ActionDimension, Declared, Field, Schema
 from plannable.data.store import ACTIONS, MANIFEST, OBSERVED, STATE, VERSION, Dataset, column_file
 from plannable.runtime.errors import PlannableError, naming, require
@@ -211,10 +210,8 @@ class DatasetWriter:
             found = values.shape[1:], values.dtype.str
             first = self._layout.setdefault(column, found)
             require(found == first, f"the rows of '{name}' are {found}, but the first has {first}.")
-            offset, digest = (
-                (self._rows + rows) * self._row_bytes(column),
-                self._digests.setdefault(column, xxhash.xxh3_64()),
-            )
+            offset = (self._rows + rows) * self._row_bytes(column)
+            digest = self._digests.setdefault(column, xxhash.xxh3_64())
             write = partial(_write_at, self._file(column), offset, values, digest)
             if rows:  # a checksum takes its blocks in order
                 self._wait()
@@ -272,7 +269,7 @@ def _write_at(path: Path, offset: int, values: np.ndarray, digest: xxhash.xxh3_6
 
 
 def _as_stored(name: str, given: np.ndarray, first_row: int, is_double: bool) -> np.ndarray:
-    """uint8 RGB images, rows of text, or finite vectors, which are float32 unless that would lose their movements."""
+    """Give uint8 RGB images, rows of text, or finite vectors, in float32 unless that would lose their movements."""
     values = np.asarray(given)
     require(values.ndim and values.size, f"'{name}' holds no values.")
     if is_text(values):

@@ -1,10 +1,11 @@
-"""Log episodes: many at a time from a built-in simulator, and on every core from any other environment."""
+"""Find an environment by its name, and collect episodes from it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
+import gymnasium
 import gymnasium as gym
 import numpy as np
 
@@ -13,13 +14,36 @@ from plannable.data.images import MAX_STORED_SIZE
 from plannable.data.schema import ActionDimension, Schema
 from plannable.data.store import Dataset
 from plannable.data.writing import store_episodes
+from plannable.envs.cliff import Cliff
+from plannable.envs.dose import Dose
 from plannable.envs.gymnasium_env import GymnasiumEnv, Observe, Policy
-from plannable.envs.registry import is_built_in, make_simulator
+from plannable.envs.maze import Maze
+from plannable.envs.pusht.env import PushT
 from plannable.envs.simulator import Behaviour, Simulator, SimulatorEnv
+from plannable.envs.tworoom import TwoRoom
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.files import StrPath
 from plannable.runtime.process import mapped, worker_count
 from plannable.runtime.progress import Progress, silent
+
+SIMULATORS: dict[str, type[Simulator]] = {x.__name__.lower(): x for x in (TwoRoom, Maze, PushT, Dose, Cliff)}
+
+
+def short_name(env: str) -> str:
+    return env.lower().removeprefix("plannable/").removesuffix("-v0")
+
+
+def is_built_in(env: str) -> bool:
+    """Another package may well register a `PushT-v0` of its own."""
+    return (short_name(env) in SIMULATORS and env not in gymnasium.registry) or env.startswith("plannable/")
+
+
+def make_simulator(env: str | Simulator) -> Simulator:
+    if isinstance(env, Simulator):
+        return env
+    require(short_name(env) in SIMULATORS, f"'{env}' is not built in. Choose from {', '.join(SIMULATORS)}.")
+    return SIMULATORS[short_name(env)]()
+
 
 BATCH = 256
 MAX_STEPS = 100_000
@@ -91,7 +115,7 @@ def collect(
 def play(
     simulator: Simulator, script: Script | None, steps: int, seed: int, batch: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The states and actions of a batch of episodes. Each batch has its own seed, so workers change nothing."""
+    """Play the states and actions of a batch of episodes. Each batch has its own seed, so workers change nothing."""
     rng, count = np.random.default_rng([seed, batch[0]]), batch[1]
     if script:
         first, behaviour = simulator.sample_states(count, rng), script(count, rng)

@@ -12,9 +12,8 @@ import gymnasium as gym
 import numpy as np
 from jaxtyping import Float
 
-from plannable.data.episode import PIXELS, SENSORS, ActionSpace, Episode
+from plannable.data.episode import PIXELS, SENSORS, ActionSpace, Episode, words
 from plannable.data.images import as_rgb_bytes, shrink
-from plannable.data.modalities import words
 from plannable.runtime.errors import PlannableError, require
 
 Observe = Literal["pixels", "vector", "both"]
@@ -37,11 +36,8 @@ class GymnasiumEnv:
         self.name = self.env.spec.id if self.env.spec else type(self.env.unwrapped).__name__
         self._size = size
         space = self.env.observation_space
-        leaves = (
-            dict(_leaves(space))
-            if isinstance(space, gym.spaces.Dict)
-            else {PIXELS if _is_picture(space) else SENSORS: space}
-        )
+        lone = {PIXELS if _is_picture(space) else SENSORS: space}
+        leaves = dict(_leaves(space)) if isinstance(space, gym.spaces.Dict) else lone
         self.unused = [key for key, leaf in leaves.items() if "goal" in words(key) or isinstance(leaf, gym.spaces.Text)]
         if len(self.unused) == len(leaves):
             self.unused = [key for key in self.unused if "achieved" not in words(key)]
@@ -96,7 +92,7 @@ class GymnasiumEnv:
         )
 
     def state(self) -> Float[np.ndarray, "state"] | None:
-        """A copy, since an environment may update its own array in place."""
+        """Give a copy, since an environment may update its own array in place."""
         if isinstance(self._info.get("state"), np.ndarray):
             return self._info["state"].flatten()
         return self._all_vectors() if self._vectors else None
@@ -139,7 +135,7 @@ class GymnasiumEnv:
         return Episode(observations, actions[: len(seen) - 1], None if states[0] is None else np.array(states))
 
     def _persistence(self, scale: float) -> float:
-        """The mean correlation between the observation's varying values and the same 5 steps later."""
+        """Give the mean correlation between the observation's varying values and the same 5 steps later."""
         pairs: list[tuple[np.ndarray, np.ndarray]] = []
         for seed in range(16):
             self.reset(seed)
@@ -167,11 +163,8 @@ class GymnasiumEnv:
     def _native(self, key: str) -> Any:
         if not isinstance(self.env.observation_space, gym.spaces.Dict):
             return self.native
-        return (
-            self.native[key]
-            if key in self.native
-            else functools.reduce(lambda x, part: x[part], key.split("/"), self.native)
-        )
+        parts = [key] if key in self.native else key.split("/")
+        return functools.reduce(lambda x, part: x[part], parts, self.native)
 
     def _vector(self, key: str) -> Float[np.ndarray, "width"]:
         values = np.array(gym.spaces.flatten(self._spaces[key], self._native(key)))
@@ -200,7 +193,7 @@ def _is_picture(space: gym.Space) -> bool:
 
 
 def _made(name: str, options: Mapping[str, Any], render: bool) -> gym.Env:
-    """With no time limit of its own, since collection and suites set theirs."""
+    """Make it with no time limit of its own, since collection and suites set theirs."""
     if os.environ.get("MUJOCO_GL") == "osmesa" and importlib.util.find_spec("triton"):
         importlib.import_module("triton")  # each has an LLVM of its own, and Triton's crashes if it loads second
     try:

@@ -77,7 +77,7 @@ def _free() -> Bool[np.ndarray, "224 224"]:
 
 
 def route_steps(starts: Float[np.ndarray, "n 2"], goals: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n"]:
-    """The steps of the shortest route, to within a step. Both axes move at full speed at once."""
+    """Give the steps of the shortest route, to within a step. Both axes move at full speed at once."""
     nodes = np.argwhere(_free()[::GRID, ::GRID])[:, ::-1]
     tree = spatial.KDTree(nodes)
     pairs = tree.query_pairs(1.5, output_type="ndarray").T

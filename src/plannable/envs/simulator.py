@@ -37,29 +37,29 @@ class Simulator(ABC):
 
     @abstractmethod
     def observe(self, states: States, size: int, rng: np.random.Generator) -> Shaped[np.ndarray, "n ..."]:
-        """Images of `size` pixels a side, or sensor readings."""
+        """Give images of `size` pixels a side, or sensor readings."""
 
     @abstractmethod
     def reached(self, states: States, goals: States) -> Bool[np.ndarray, "n"]: ...
 
     @abstractmethod
     def behaviour(self, count: int, rng: np.random.Generator) -> Behaviour:
-        """A fresh logging policy for `count` episodes."""
+        """Give a fresh logging policy for `count` episodes."""
 
     def distance(self, states: States, goals: States) -> Float[np.ndarray, "n"]:
-        """How far each state really is from its goal, in `distance_unit`."""
+        """Say how far each state really is from its goal, in `distance_unit`."""
         return np.linalg.norm(states - goals, axis=1)
 
     def begin(self, count: int, rng: np.random.Generator) -> tuple[States, Behaviour]:
-        """The first states of `count` logged episodes, and their policy."""
+        """Give the first states of `count` logged episodes, and their policy."""
         return self.sample_states(count, rng), self.behaviour(count, rng)
 
     def is_worth_reaching(self, starts: States, goals: States) -> Bool[np.ndarray, "n"]:
-        """Which pairs of logged states make a real task."""
+        """Say which pairs of logged states make a real task."""
         return np.ones(len(starts), bool)
 
     def at_rest(self, states: States) -> States:
-        """Whole states with no velocity, from logged ones that may lack it."""
+        """Give whole states with no velocity, from logged ones that may lack it."""
         known = len(self.state_names) - self.velocities
         require(
             states.shape[1] in (known, len(self.state_names)),
@@ -68,7 +68,7 @@ class Simulator(ABC):
         return np.pad(states[:, :known], ((0, 0), (0, self.velocities))).astype(np.float32)
 
     def size_for(self, modalities: Mapping[str, tuple[int, ...]], action_width: int) -> int:
-        """The size at which to draw frames for a model, once it is known to fit this environment."""
+        """Give the size at which to draw frames for a model, once it is known to fit this environment."""
         require(
             list(modalities) == [self.modality] and action_width == self.action_space.width,
             f"The model observes {list(modalities)} and has actions of width {action_width}, but this environment "

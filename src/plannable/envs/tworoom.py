@@ -119,13 +119,13 @@ class TwoRoom(Simulator):
 
 
 def route_length(starts: Float[np.ndarray, "*n 2"], goals: Float[np.ndarray, "*n 2"]) -> Float[np.ndarray, "*n"]:
-    """The length in pixels of the shortest path that the spot's centre can take."""
+    """Give the length in pixels of the shortest path that the spot's centre can take."""
     starts, goals = np.broadcast_arrays(starts, goals)
     swap = starts[..., :1] > goals[..., :1]
     left, right = np.where(swap, goals, starts), np.where(swap, starts, goals)
 
     def crossing(x: float, source: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """Where the taut path from `source` to `target` passes `x`, or `source` if it does not."""
+        """Say where the taut path from `source` to `target` passes `x`, or `source` if it does not."""
         run = target[..., 0] - source[..., 0]
         y = source[..., 1] + (target - source)[..., 1] * (x - source[..., 0]) / np.where(run == 0, 1, run)
         point = np.stack([np.full_like(y, x), np.clip(y, DOOR - DOOR_REACH, DOOR + DOOR_REACH)], -1)

@@ -1,4 +1,4 @@
-"""A success rate with its interval, beside baselines on the same goals."""
+"""A success rate with its interval, beside baselines on the same goals, and TwoRoom's oracle."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -6,24 +6,63 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
 
 from plannable.data.episode import Episode, motion_key
 from plannable.data.importing import logged_motion
 from plannable.data.store import MANIFEST
-from plannable.envs.registry import is_built_in
+from plannable.envs.collection import is_built_in
+from plannable.envs.simulator import Actions
+from plannable.envs.tworoom import TwoRoom, route_length
 from plannable.evaluation import runner
-from plannable.evaluation.oracle import tworoom_oracle
 from plannable.evaluation.replays import replays_for
-from plannable.evaluation.runner import Outcome
-from plannable.evaluation.statistics import Estimate, paired_difference, rate
-from plannable.evaluation.suites import Suite, make_suite
-from plannable.planning.strategies import Planning
+from plannable.evaluation.runner import Act, Controller, Estimate, Outcome, paired_difference, rate
+from plannable.evaluation.suites import Runs, SimulatedRuns, Suite, make_suite
+from plannable.planning.mcts import MCTS
+from plannable.planning.problem import Problem
+from plannable.planning.sampling import SamplingPlanner
+from plannable.planning.strategies import Planning, Strategy, make_strategy
 from plannable.policy.agent import Agent
-from plannable.runtime.errors import require
+from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath
 from plannable.runtime.progress import Progress, silent
+from plannable.tasks.observation import AlongPlan
 from plannable.world.checkpoint import load
 from plannable.world.world_model import WorldModel
+
+
+def tworoom_oracle(planner: Planning, model: WorldModel, env: str) -> tuple[Controller, Strategy]:
+    """Run a planner's own search on the true simulator and route length. It reads the state, as no agent does."""
+    require(env == "tworoom", "Only tworoom has an oracle.")
+    search, block, room = make_strategy(planner or "cem", model).search, model.action_block, TwoRoom()
+    if not isinstance(search, SamplingPlanner | MCTS):
+        raise PlannableError("The oracle needs cem, icem, mppi or mcts.")
+    cost = AlongPlan(lambda states, goal: torch.from_numpy(route_length(states.numpy(), goal.numpy())))
+
+    def start(runs: Runs) -> Act:
+        assert isinstance(runs, SimulatedRuns)
+        generator, bound, queue = torch.Generator().manual_seed(0), torch.ones(2), list[Tensor]()
+
+        def dynamics(start: tuple[Tensor, ...], chunks: Tensor) -> Tensor:
+            states, path = start[0].repeat_interleave(chunks.shape[1], 0).numpy(), []
+            for actions in chunks.reshape(len(states), -1, 2).unbind(1):
+                path.append(states := room.step(states, actions.numpy(), runs.rng))
+            return torch.from_numpy(np.stack(path[block - 1 :: block], 1)).unflatten(0, chunks.shape[:2])
+
+        def act(live: np.ndarray) -> Actions:
+            if not queue:
+                problem = Problem(
+                    (torch.tensor(runs.states),), torch.tensor(runs.goals), dynamics, cost, -bound, bound, block
+                )
+                queue.extend(search.plan(problem, generator).actions[:, 0].unflatten(1, (block, 2)).unbind(1))
+            return queue.pop(0).numpy()
+
+        return act
+
+    return start, Strategy(search)
+
 
 ORACLE = "oracle"
 
@@ -42,20 +81,13 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         reached = self.outcome.success
-        return {
-            "cost": self.cost,
-            "planner": self.planner,
-            "goals": len(reached),
-            "success_rate": self.success.value,
-            "interval": [self.success.low, self.success.high],
-            "baselines": {
-                name: {
-                    "success_rate": (own := rate(outcome.success)).value,
-                    "interval": [own.low, own.high],
-                    "paired_gain": asdict(paired_difference(reached, outcome.success)),
-                }
-                for name, outcome in self.baselines.items()
-            },
+
+        def summary(outcome: Outcome) -> dict[str, Any]:
+            return {"success_rate": (own := rate(outcome.success)).value, "interval": [own.low, own.high]}
+
+        gains = {name: asdict(paired_difference(reached, x.success)) for name, x in self.baselines.items()}
+        return {"cost": self.cost, "planner": self.planner, "goals": len(reached), **summary(self.outcome)} | {
+            "baselines": {name: summary(x) | {"paired_gain": gains[name]} for name, x in self.baselines.items()},
             "reached": reached.tolist(),
             "steps": self.outcome.steps.tolist(),
             "suite": self.suite.to_json(),

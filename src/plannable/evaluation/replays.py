@@ -169,10 +169,17 @@ def _are_velocities(paths: Sequence[Float[np.ndarray, "steps values"]]) -> Bool[
     values = np.concatenate([(x[1:] + x[:-1]) / 2 for x in paths]).astype(np.float64)
     changes, width = np.concatenate([np.diff(x, axis=0) for x in paths]), values.shape[1]
     found = np.zeros(width, bool)
-    for index in range(width) if 1 < width < len(values) / 4 else ():
-        others, moves = (np.delete(x, index, 1) for x in (values, changes))
+
+    def unexplained(index: int) -> float:
+        others, moves = (x[:, ~found & (np.arange(width) != index)] for x in (values, changes))
         others = others if width**2 < len(values) / 4 else others[:, :0]
         terms = np.c_[moves, (others[:, :, None] * moves[:, None]).reshape(len(moves), -1)]
         missed = values[:, index] - terms @ np.linalg.lstsq(terms, values[:, index])[0]
-        found[index] = np.square(missed).mean() < 0.1 * values[:, index].var()
-    return found if 2 * found.sum() <= width + 1 else np.zeros(width, bool)
+        return float(np.square(missed).mean() / values[:, index].var()) if np.ptp(values[:, index]) else 1.0
+
+    while (~found).sum() > 1 and width < len(values) / 8:  # The best goes first, since a force explains a position too.
+        share, index = min((unexplained(index), index) for index in np.flatnonzero(~found).tolist())
+        if share > 0.1:
+            break
+        found[index] = True
+    return found

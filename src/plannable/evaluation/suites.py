@@ -11,12 +11,11 @@ from jaxtyping import Bool, Int
 from plannable.data.episode import ActionSpace, Episode
 from plannable.data.observations import Observation
 from plannable.envs.cliff import PIT_FROM, PIT_TO, PIT_TOP
-from plannable.envs.collection import play
+from plannable.envs.collection import make_simulator, play, short_name
 from plannable.envs.maze import route_steps
-from plannable.envs.registry import make_simulator, short_name
 from plannable.envs.simulator import Actions, Simulator, States
 from plannable.envs.tworoom import GOAL_RADIUS, SPEED, WALL, route_length
-from plannable.model.config import MAX_CHUNKS
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.runtime.errors import require, require_positive
 from plannable.world.world_model import WorldModel
 
@@ -124,7 +123,7 @@ SUITES: dict[str, dict[str, tuple[Accept, ...]]] = {  # equal shares of each kin
 
 
 def goal_offset(name: str) -> int:
-    """The N of `goN`, and 0 for any other suite."""
+    """Give the N of `goN`, and 0 for any other suite."""
     match = re.fullmatch(r"go([1-9]\d{0,3})", name)
     return int(match[1]) if match else 0
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
 from plannable.heads.prior import ActionPrior
-from plannable.model.config import MAX_CHUNKS
 from plannable.model.dynamics import State
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.model.trainer import Losses, Objective, Trainer
 from plannable.planning.sampling import CEM
 from plannable.planning.strategies import Planning, Strategy

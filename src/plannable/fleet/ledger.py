@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from plannable.data.episode import ActionSpace, Episode
+from plannable.data.episode import ActionSpace, Episode, is_image
 from plannable.data.images import shrink
-from plannable.data.modalities import is_image
 from plannable.data.schema import Declared, Schema
 from plannable.data.store import Dataset
 from plannable.data.transitions import ANOMALOUS, Frames, Transitions
@@ -77,7 +76,7 @@ class Log:
         return Log(*(column[chosen] for column in vars(self).values()))
 
     def predecessors(self) -> Int[np.ndarray, "n"]:
-        """How many transitions lead up to each without a break."""
+        """Say how many transitions lead up to each without a break."""
         linked = (np.diff(self.steps) == 1) & (self.after[:-1] == self.before[1:]).all(1)
         linked &= (self.episodes[:-1] == self.episodes[1:]) & (self.contributors[:-1] == self.contributors[1:])
         places = np.arange(len(self))
@@ -139,7 +138,7 @@ class Ledger:
         return new
 
     def expect(self, encoder: str, shapes: list[list[int]]) -> None:
-        """Of a latent, and of a chunk of raw actions."""
+        """Give those of a latent, and of a chunk of raw actions."""
         if (known := self.note("layout")) is None:
             self.set_note("layout", known := [encoder, shapes])
         require(
@@ -152,7 +151,7 @@ class Ledger:
         return self._rows("SELECT coalesce(sum(transitions), 0) FROM contributors")[0][0]
 
     def recent(self, count: int) -> Log:
-        """The latest `count`, in equal shares of the contributors who have as many, so that none crowds out another."""
+        """Give the latest `count`, in equal shares of the contributors who have as many, so none is crowded out."""
         members = [row for row in self.contributors() if row["transitions"] and not row["excluded"]]
         rows: list[Any] = []
         for place, member in enumerate(sorted(members, key=lambda row: row["transitions"])):
@@ -174,7 +173,7 @@ class Ledger:
         return Log(keys[0], keys[1], keys[2], keys[3], before, actions, after)
 
     def timeline(self) -> list[tuple[float, float]]:
-        """The time and the mean surprise of equal batches of the latest transitions."""
+        """Give the time and the mean surprise of equal batches of the latest transitions."""
         last = self._rows("SELECT coalesce(max(id), 0) FROM transitions")[0][0]
         query = (
             f"SELECT max(time), avg(surprise) FROM transitions WHERE id > ? AND surprise NOT NULL AND {INCLUDED} "

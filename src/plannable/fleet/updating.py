@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from plannable.data.transitions import ANOMALOUS
-from plannable.fleet.curation import Curated, curate
 from plannable.fleet.ledger import Log
-from plannable.fleet.verification import Partition, squared_errors, surprises
+from plannable.fleet.verification import Curated, Partition, curate, squared_errors, surprises
 from plannable.heads.base import fit_heads
 from plannable.heads.memory import Memory
 from plannable.heads.surprise import Surprise
@@ -82,7 +81,7 @@ def update(
 
 
 def _still_valid(base: WorldModel, partition: Partition, superseded: list[int]) -> tuple[Experience, Experience]:
-    """The remembered frames outside those regions, to train on and to hold out."""
+    """Give the remembered frames outside those regions, to train on and to hold out."""
     old = base.heads[Memory].experience()
     valid = ~np.isin(partition.locate(old.latents), superseded)
     held = old.owners() % 10 == 0
@@ -157,11 +156,8 @@ def _refresh(
     train = table(old, explained)
     candidate.heads = fit_heads(candidate, train, held, steps, heads=before, previous=before, progress=progress)
     reached = [imagined_success(model, held) for model in (current, candidate)]
-    return Check(
-        "the share of held-out goals that is lost in imagination",
-        float(reached[0] - reached[1]),
-        current.recipe.updating.lost_goals,
-    )
+    lost, limit = float(reached[0] - reached[1]), current.recipe.updating.lost_goals
+    return Check("the share of held-out goals that is lost in imagination", lost, limit)
 
 
 def _as_experience(log: Log, device: torch.device) -> Experience:

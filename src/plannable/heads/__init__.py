@@ -1,5 +1,16 @@
 """Each file holds one part that is fitted to frozen latents, with its settings and loss. Importing it registers it."""
 
-from plannable.heads import anchors, decoder, image_decoder, prior, routes, surprise, uncertainty
+from plannable.heads.anchors import Anchors
+from plannable.heads.base import Head, Heads, fit_heads
+from plannable.heads.decoder import SensorDecoder
+from plannable.heads.distances import TRM, Reach
+from plannable.heads.image_decoder import ImageDecoder
+from plannable.heads.memory import Memory
+from plannable.heads.noise import Noise
+from plannable.heads.prior import ActionPrior
+from plannable.heads.routes import Routes
+from plannable.heads.surprise import Surprise
+from plannable.heads.uncertainty import Uncertainty
 
-__all__ = ["anchors", "decoder", "image_decoder", "prior", "routes", "surprise", "uncertainty"]  # and what they import
+__all__ = ["TRM", "ActionPrior", "Anchors", "Head", "Heads", "ImageDecoder", "Memory", "Noise", "Reach", "Routes"]
+__all__ += ["SensorDecoder", "Surprise", "Uncertainty", "fit_heads"]

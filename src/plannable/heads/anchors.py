@@ -1,6 +1,5 @@
 """Trusted pairs of inputs and latents, with which an agent checks the networks that it really runs."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ from plannable.data.store import OBSERVED
 from plannable.heads.base import Fitting, Head
 from plannable.heads.memory import Memory
 from plannable.model.latent_model import LatentModel
+from plannable.model.recipe import Options
 from plannable.model.table import LatentTable, prepared_rows
 
 PROBES = 4096
@@ -27,8 +27,7 @@ class Anchors(Head):
     chunks: Tensor
     predictions: Tensor
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         size: int = 1 << 20  # bytes of observations
         count: tuple[int, int] = (8, 256)  # the fewest and the most
 
@@ -49,10 +48,8 @@ class Anchors(Head):
         if former := fitting.previous.get(cls):
             inputs, present, chunks = former.inputs, former.present, former.chunks
         elif corpus.observations:
-            starts, size = (
-                table.windows(2, 20_000)[:, 0],
-                sum(x.nbytes for x in prepared_rows(model, corpus, corpus.starts[:1])),
-            )
+            starts = table.windows(2, 20_000)[:, 0]
+            size = sum(x.nbytes for x in prepared_rows(model, corpus, corpus.starts[:1]))
             places = torch.linspace(0, len(starts) - 1, int(np.clip(settings.size // size, *settings.count)))
             rows = starts[table.latents[starts].norm(dim=1).argsort()[places.long().to(starts.device)]]
             stored, names = table.stored_rows(rows), [OBSERVED + name for name in model.config.modalities]

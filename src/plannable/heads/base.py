@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from plannable.model.latent_model import LatentModel
-from plannable.model.recipe import Recipe, Registry, changed
+from plannable.model.recipe import Options, Recipe, Registry, changed
 from plannable.model.table import LatentTable
 from plannable.model.trainer import Objective, Trainer
 from plannable.runtime.errors import PlannableError
@@ -21,8 +21,7 @@ REGISTERED = Registry["type[Head]"]("head")
 H = TypeVar("H", bound="Head")
 
 
-@dataclass(frozen=True)
-class Trained:
+class Trained(Options):
     """The settings of a head that is trained by gradient descent."""
 
     steps: float = 1 / 3  # for each step of fitting, up to the recipe's `base_steps`
@@ -43,8 +42,7 @@ class Head(nn.Module):
     needs_actions: ClassVar[bool] = True
     figures: Mapping[str, float] = {}  # what it measured on held-out episodes while it was fitted
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         """Its fields are saved with the model."""
 
     def __init_subclass__(cls) -> None:
@@ -166,12 +164,10 @@ class GoalObjective(Objective):
 
     def __init__(self, head: Any, table: LatentTable) -> None:
         super().__init__()
-        self.head, self.settings, self.table, self.imagined = (
-            head.to(table.latents.device),
-            head.settings,
-            table,
-            table.imagined,
-        )
+        self.head = head.to(table.latents.device)
+        self.settings = head.settings
+        self.table = table
+        self.imagined = table.imagined
         self.batch = (table.latents.is_cuda and self.settings.gpu_batch) or self.settings.batch
 
     def sources(self, rows: Int[Tensor, "n"]) -> Float[Tensor, "n latent"]:

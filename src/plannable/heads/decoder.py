@@ -1,6 +1,5 @@
 """Decode latents into sensor readings, with bands over sampled futures that are calibrated on held-out episodes."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from plannable.heads.base import Fitting, Head, Trained
 from plannable.heads.noise import Noise
-from plannable.model.config import MAX_CHUNKS
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import Standardise, mlp
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.model.table import LatentTable, affordable, draw
 from plannable.model.trainer import Losses, Objective
 
@@ -24,7 +23,6 @@ class SensorDecoder(Head):
     error: Tensor  # the deviation of a decoded reading from the true one
     widening: Tensor  # of the bands, by chunk and sensor, to the coverage that they claim
 
-    @dataclass(frozen=True)
     class Settings(Trained):
         steps: float = 0.5
         batch: int = 512

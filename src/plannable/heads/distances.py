@@ -1,7 +1,6 @@
 """Learned distances from a state's summary to a goal, which planners use as costs."""
 
 import copy
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -16,7 +15,6 @@ from plannable.model.table import LatentTable, draw, uniform_below
 from plannable.model.trainer import Losses
 
 
-@dataclass(frozen=True)
 class DistanceSettings(Trained):
     hidden: int = 256
     depth: int = 0  # residual blocks
@@ -61,7 +59,6 @@ class Reach(DistanceHead):
 
     name = "reach"
 
-    @dataclass(frozen=True)
     class Settings(DistanceSettings):
         steps: float = 1.0
         later_steps: float = 1.0
@@ -121,7 +118,6 @@ class TRM(DistanceHead):
 
     name = "trm"
 
-    @dataclass(frozen=True)
     class Settings(DistanceSettings):
         pairs: int = 100_000
         longest_chunks: int | None = None  # between the frames of a pair
@@ -138,7 +134,6 @@ class ShuffledTRM(TRM):
 
     name = "trm_shuffled"
 
-    @dataclass(frozen=True)
     class Settings(TRM.Settings):
         shuffled: bool = True
 
@@ -148,7 +143,6 @@ class ShortTRM(TRM):
 
     name = "trm_short"
 
-    @dataclass(frozen=True)
     class Settings(TRM.Settings):
         longest_chunks: int | None = 2
 
@@ -176,7 +170,6 @@ class TaskDistance(DistanceHead):
 
     name = "task"
 
-    @dataclass(frozen=True)
     class Settings(DistanceSettings):
         later_steps: float = 0.08
         learning_rate: float = 2e-3

@@ -1,6 +1,5 @@
 """Draw what a latent stands for. It is for people to look at, and no planner uses it."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
+from plannable.data.episode import is_image
 from plannable.data.images import resize
-from plannable.data.modalities import is_image
 from plannable.heads.base import Fitting, Head, Trained
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import mlp
@@ -23,7 +22,6 @@ class ImageDecoder(Head):
     background: Tensor
     scale: Tensor  # the grey levels that an output of 1 stands for
 
-    @dataclass(frozen=True)
     class Settings(Trained):
         batch: int = 64
         learning_rate: float = 3e-3

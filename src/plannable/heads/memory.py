@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from plannable.heads.base import Fitting, Head
 from plannable.model.latent_model import LatentModel
+from plannable.model.recipe import Options
 from plannable.model.table import Experience, LatentTable
 from plannable.runtime.process import roomy_empty
 
@@ -41,8 +42,7 @@ class Memory(Head):
     starts: Tensor  # each episode's first row, and the end of the last
     episodes: Tensor
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         most_cells: int = 2048
         nearby_cells: int = 2  # `nearby` reads so many cells, whatever the memory's size,
         nearby_per_cell: int = 96  # and so many frames of each.

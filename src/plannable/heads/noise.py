@@ -3,7 +3,6 @@
 Latents lie on a thin manifold, and the low-rank part keeps sampled futures near it.
 """
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from plannable.heads.base import Fitting, Head, Trained
 from plannable.model.dynamics import State
 from plannable.model.latent_model import LatentModel
-from plannable.model.layers import mlp
+from plannable.model.layers import Chunks, Latent, mlp
 from plannable.model.table import LatentTable
 from plannable.model.trainer import Losses, Objective
 
@@ -25,7 +24,6 @@ class Noise(Head):
     name = "noise"
     unit: Tensor  # the deviation that an output of 1 stands for
 
-    @dataclass(frozen=True)
     class Settings(Trained):
         batch: int = 512
         learning_rate: float = 4e-3
@@ -55,14 +53,10 @@ class Noise(Head):
         head.unit *= (typical_miss(fitting.held) / typical_miss(table.acted)).sqrt()
         return head
 
-    def forward(
-        self, latents: Float[Tensor, "*batch latent"], chunks: Float[Tensor, "*batch chunk"]
-    ) -> Float[Tensor, "*batch hidden"]:
+    def forward(self, latents: Latent, chunks: Float[Tensor, "*batch chunk"]) -> Float[Tensor, "*batch hidden"]:
         return self.body(torch.cat([latents, chunks], -1))
 
-    def covariance(
-        self, features: Tensor
-    ) -> tuple[Float[Tensor, "*batch latent"], Float[Tensor, "*batch rank latent"]]:
+    def covariance(self, features: Tensor) -> tuple[Latent, Float[Tensor, "*batch rank latent"]]:
         """Give the deviation of each dimension's own noise, and the factors that the dimensions share."""
         outputs = self.spread(features).float().unflatten(-1, (1 + self.settings.rank, -1))
         return self.unit * (outputs[..., 0, :].clamp(-6, 6) - 1).exp(), self.unit * outputs[..., 1:, :]
@@ -72,13 +66,11 @@ class Noise(Head):
         own, factors = self.covariance(features)
         return (own.square() + factors.square().sum(-2)).mean(-1)
 
-    def sample(self, features: Tensor, normal: Float[Tensor, "*#batch latent+rank"]) -> Float[Tensor, "*batch latent"]:
+    def sample(self, features: Tensor, normal: Float[Tensor, "*#batch latent+rank"]) -> Latent:
         own, factors = self.covariance(features)
         return own * normal[..., self.settings.rank :] + (factors * normal[..., : self.settings.rank, None]).sum(-2)
 
-    def negative_log_likelihood(
-        self, features: Tensor, residuals: Float[Tensor, "*batch latent"]
-    ) -> Float[Tensor, "*batch"]:
+    def negative_log_likelihood(self, features: Tensor, residuals: Latent) -> Float[Tensor, "*batch"]:
         """It is exact up to a constant. It whitens one factor at a time, so it needs no matrix inverse."""
         own, factors = self.covariance(features)
         rest = torch.cat([factors, residuals[..., None, :]], -2) / own[..., None, :]
@@ -101,11 +93,7 @@ class Noise(Head):
         )
 
     def futures(
-        self,
-        model: LatentModel,
-        state: State,
-        chunks: Float[Tensor, "*batch chunks chunk"],
-        normal: Float[Tensor, "*#batch samples chunks latent+rank"],
+        self, model: LatentModel, state: State, chunks: Chunks, normal: Float[Tensor, "*#batch samples chunks draws"]
     ) -> Float[Tensor, "*batch samples chunks latent"]:
         """Sample trajectories, in which each chunk's noise is added before the next is predicted."""
         draws = iter(normal.unbind(-2))

@@ -5,7 +5,6 @@ goal-conditioned supervised learning (Ghosh et al., 2021): any later frame was a
 """
 
 import copy
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from plannable.heads.base import Fitting, GoalObjective, Head, Trained
 from plannable.model.latent_model import LatentModel
-from plannable.model.layers import ResidualMLP
+from plannable.model.layers import Latent, ResidualMLP
 from plannable.model.table import LatentTable, draw
 from plannable.model.trainer import Losses
 
@@ -25,7 +24,6 @@ class ActionPrior(Head):
 
     name = "prior"
 
-    @dataclass(frozen=True)
     class Settings(Trained):
         steps: float = 0.5
         later_steps: float = 1.5
@@ -54,21 +52,15 @@ class ActionPrior(Head):
         return self.hidden
 
     def forward(
-        self,
-        latents: Float[Tensor, "*#batch latent"],
-        goals: Float[Tensor, "*#batch latent"],
-        steps: Float[Tensor, "*batch"],
+        self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"]
     ) -> tuple[Float[Tensor, "*batch modes"], Float[Tensor, "*batch modes chunk"], Float[Tensor, "*batch modes chunk"]]:
         """Give each mode's log weight, mean and deviation, for a goal that is `steps` away."""
         latents = latents.expand(*steps.shape, -1)
         goals = goals.expand(*steps.shape, -1)
         steps = steps.clamp(1, self.settings.longest_gap)
         time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
-        outputs = (
-            self.hidden(torch.cat([latents, goals, goals - latents, time], -1))
-            .float()
-            .unflatten(-1, (self.settings.modes, -1))
-        )
+        outputs = self.hidden(torch.cat([latents, goals, goals - latents, time], -1)).float()
+        outputs = outputs.unflatten(-1, (self.settings.modes, -1))
         means, spreads = outputs[..., 1:].chunk(2, -1)
         return outputs[..., 0].log_softmax(-1), means, F.softplus(spreads) + self.settings.least_spread
 

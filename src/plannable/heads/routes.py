@@ -5,7 +5,6 @@ surroundings to another's, so a route never crosses a gap that the data did not.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +17,7 @@ from plannable.heads.base import Fitting, Head
 from plannable.heads.distances import Reach
 from plannable.heads.memory import assign, k_means
 from plannable.model.latent_model import LatentModel
+from plannable.model.recipe import Options
 from plannable.model.table import LatentTable
 
 
@@ -27,8 +27,7 @@ class Routes(Head):
     steps: Tensor  # along the shortest route from one landmark to another, or infinity
     subgoals: Tensor  # the landmark to head for on that route, or -1 for the goal itself
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         landmarks: int = 512
         frames_each: int = 20  # the fewest frames for each landmark
         leg: float = 2.5  # chunks to a subgoal
@@ -83,13 +82,8 @@ class Routes(Head):
         while (short := far & (steps[here, subgoals] < leg)).any():
             subgoals = np.where(short, following[subgoals, goal], subgoals)
         routes = cls(settings, count, latents.shape[1]).to(latents.device)
-        routes.load_state_dict(
-            {
-                "landmarks": landmarks,
-                "steps": torch.tensor(steps),
-                "subgoals": torch.tensor(np.where(far, subgoals, -1)),
-            }
-        )
+        tables = {"steps": torch.tensor(steps), "subgoals": torch.tensor(np.where(far, subgoals, -1))}
+        routes.load_state_dict({"landmarks": landmarks, **tables})
         return routes
 
     def forward(

@@ -1,6 +1,5 @@
 """How unlikely a transition is under the model, as minus the log₁₀ of the share of normal ones that miss by more."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from plannable.heads.base import Fitting, Head
 from plannable.heads.noise import Noise
 from plannable.model.latent_model import LatentModel
+from plannable.model.recipe import Options
 from plannable.model.table import LatentTable, affordable
 
 
@@ -19,8 +19,7 @@ class Surprise(Head):
     name = "surprise"
     quantiles: Tensor  # of the log of a miss, at evenly spaced scores
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         levels: int = 33
         deepest: float = 2.0  # Beyond this, held-out episodes are too few to count on, and the tail is extended.
         tail: float = 0.6  # of the slope before that point, since rare misses are larger than common ones suggest

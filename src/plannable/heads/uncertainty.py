@@ -5,7 +5,6 @@ is blind to actions. So each signal is divided by its own limit from held-out ep
 largest of those ratios is the out-of-distribution (OOD) score. Above 1, the model refuses.
 """
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -16,6 +15,7 @@ from plannable.heads.base import Fitting, Head, Heads
 from plannable.heads.memory import Memory
 from plannable.heads.noise import Noise
 from plannable.model.latent_model import LatentModel
+from plannable.model.recipe import Options
 from plannable.model.table import LatentTable, affordable
 
 SIGNALS = ("observed state", "predicted state", "action in this state", "dropout", "action range")
@@ -30,8 +30,7 @@ class Uncertainty(Head):
     roughest: Tensor  # the largest variance within a chunk in the data
     goal_radius: Tensor  # the squared distance within which a rollout has reached a goal
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         chunks: int = 5  # of the held-out rollouts
         quantile: float = 0.995  # A signal's limit is this quantile over those,
         margin: float = 1.5  # times this.

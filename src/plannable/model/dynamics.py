@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from plannable.model.config import PredictorConfig
-from plannable.model.layers import Projector, mlp
+from plannable.model.layers import Latent, Projector, Trajectory, mlp
+from plannable.model.recipe import PredictorConfig
 
 Tokens = Float[Tensor, "time *batch width"]
 Perturb = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -35,12 +35,12 @@ class State:
     actions: Float[Tensor, "*batch frames-1 chunk"]  # the normalised chunks between them
 
     @property
-    def latent(self) -> Float[Tensor, "*batch latent"]:
+    def latent(self) -> Latent:
         """The latest frame's latent, which is also how that frame is embedded as a goal."""
         return self.latents[..., -1, :]
 
     @property
-    def summary(self) -> Float[Tensor, "*batch latent"]:
+    def summary(self) -> Latent:
         """The one vector that heads read. A rollout gives the same for each state that it passes."""
         return self.latent
 
@@ -64,14 +64,12 @@ class State:
         """Add `count` batch axes at the end, which broadcast over candidates."""
         return self.map(lambda x: x[(..., *[None] * count, slice(None), slice(None))])
 
-    def after(
-        self, chunk: Float[Tensor, "*batch chunk"], latent: Float[Tensor, "*batch latent"], history: int
-    ) -> "State":
+    def after(self, chunk: Float[Tensor, "*batch chunk"], latent: Latent, history: int) -> "State":
         """Return the state one chunk later, with at most `history` frames."""
         longer = State(join_time(self.latents, latent[..., None, :]), join_time(self.actions, chunk[..., None, :]))
         return longer.map(lambda x: x[..., max(0, self.latents.shape[-2] + 1 - history) :, :])
 
-    def path(self, rollout: Float[Tensor, "*batch chunks latent"]) -> Float[Tensor, "*batch chunks+1 latent"]:
+    def path(self, rollout: Trajectory) -> Float[Tensor, "*batch chunks+1 latent"]:
         """Put the summary of this state before those of a rollout from it."""
         return join_time(self.unsqueeze(rollout.ndim - self.latents.ndim).summary[..., None, :], rollout)
 
@@ -92,7 +90,7 @@ def modulate(
 
 
 def settle(x: Tokens, branch: Tokens, gate: Tokens) -> Tokens:
-    """The head's input, after the last sub-block."""
+    """Give the head's input, after the last sub-block."""
     return F.layer_norm(torch.addcmul(x, gate, branch), x.shape[-1:]).to(gate.dtype)
 
 
@@ -167,7 +165,7 @@ class Predictor(nn.Module):
     def forward(
         self, latents: Float[Tensor, "*batch time latent"], actions: Float[Tensor, "*batch time chunk"]
     ) -> Float[Tensor, "*batch time latent"]:
-        """The successor of every frame of one window, each from the frames up to it."""
+        """Give the successor of every frame of one window, each from the frames up to it."""
         modulations = self._modulations(actions.movedim(-2, 0))
         return self._run(latents.movedim(-2, 0), modulations, self._no_cache(), last_only=False).movedim(0, -2)
 
@@ -176,7 +174,7 @@ class Predictor(nn.Module):
         latents: Float[Tensor, "*#batch frames latent"],
         actions: Float[Tensor, "*batch frames-1+chunks chunk"],
         perturb: Perturb | None = None,
-    ) -> Float[Tensor, "*batch chunks latent"]:
+    ) -> Trajectory:
         """Predict open-loop from the known frames. The first `frames - 1` actions lie between those."""
         known, actions = latents.shape[-2], actions.movedim(-2, 0)
         frames = list(latents.expand(*actions.shape[1:-1], -1, -1).unbind(-2))

@@ -1,19 +1,110 @@
-"""The networks of a world model. They are tensor in, tensor out and check nothing, so hot loops can call them."""
+"""The networks of a world model, which are tensor in, tensor out and check nothing, and its codec of actions."""
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from plannable.model.actions import ActionCodec
-from plannable.model.config import ModelConfig
+from plannable.data.corpus import Corpus
+from plannable.data.episode import ActionSpace
 from plannable.model.dynamics import Perturb, Predictor, State, join_time
 from plannable.model.encoders.base import ObservationEncoder
-from plannable.model.recipe import Recipe
-from plannable.runtime.errors import PlannableError
+from plannable.model.layers import Chunks, Latent, Trajectory
+from plannable.model.recipe import ModelConfig, Recipe
+from plannable.runtime.errors import PlannableError, require
+
+
+class ActionCodec(nn.Module):
+    """Continuous actions are z-scored per dimension, and discrete ones are one-hot."""
+
+    low: Tensor
+    high: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, space: ActionSpace, mean: list[float], std: list[float], block: int) -> None:
+        super().__init__()
+        self.space, self.block = space, block
+        for name, values in {"low": space.low, "high": space.high, "mean": mean, "std": std}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
+
+    @classmethod
+    def from_corpus(cls, corpus: Corpus, block: int) -> "ActionCodec":
+        """A dimension that never moves in the data is pinned, since nothing is known of moving it."""
+        sample, space = corpus.acted().at_most(2_000_000), corpus.action_space
+        rows = np.delete(sample.rows(), sample.lengths.cumsum() - 1)  # without each episode's padding
+        actions = sample.actions.take(rows).astype(np.float64)
+        moves = np.ptp(actions, axis=0) > 0
+        if not space.choices:
+            low, high = (tuple(np.where(moves, bound, actions[0]).tolist()) for bound in (space.low, space.high))
+            space = ActionSpace(low, high)
+        mean = np.where(moves, actions.mean(0), actions[0])
+        std = np.where(moves, actions.std(0), 1)
+        return cls(space, mean.tolist(), std.tolist(), block)
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any], block: int) -> "ActionCodec":
+        return cls(ActionSpace.from_json(content), content["mean"], content["std"], block)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self.space), "mean": self.mean.tolist(), "std": self.std.tolist()}
+
+    def bounds(self) -> tuple[Float[Tensor, "width"], Float[Tensor, "width"]]:
+        """Give those of one normalised action."""
+        if self.space.choices:
+            return self.low.new_zeros(self.space.choices), self.low.new_ones(self.space.choices)
+        return (self.low - self.mean) / self.std, (self.high - self.mean) / self.std
+
+    def to_chunks(self, raw: Float[Tensor, "*batch steps action"]) -> Chunks:
+        choices = self.space.choices
+        values = F.one_hot(raw[..., 0].long(), choices).float() if choices else (raw - self.mean) / self.std
+        return values.reshape(*raw.shape[:-2], raw.shape[-2] // self.block, self.block * self.space.width)
+
+    def to_raw(self, chunks: Chunks) -> Float[Tensor, "*batch steps action"]:
+        values = chunks.unflatten(-1, (self.block, -1)).flatten(-3, -2)
+        if self.space.choices:
+            return values.argmax(-1, keepdim=True).float()
+        return torch.addcmul(self.mean, values, self.std).clamp(self.low, self.high)
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    try:
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    except (TypeError, ValueError):
+        raise PlannableError(f"The {name} must be an array of numbers, not {type(values).__name__}.") from None
+
+
+def checked_actions(actions: Any, space: ActionSpace, block: int) -> Float[Tensor, "*batch steps action"]:
+    """Give whole chunks of raw actions. Discrete ones may come as bare indices."""
+    values = as_tensor(actions, "actions").float()
+    if space.choices and (values.ndim == 1 or values.shape[-1:] != (1,)):
+        values = values[..., None]
+    width = len(space.low)
+    require(
+        values.ndim >= 2 and values.shape[-1] == width and values.numel() and values.shape[-2] % block == 0,
+        f"Actions must have the shape (chunks * {block}, {width}), but have {tuple(values.shape)}.",
+    )
+    require(values.isfinite().all(), "The actions hold NaN or infinity.")
+    if space.choices:
+        known = torch.isin(values, torch.arange(space.choices).to(values))
+        require(known.all(), f"Discrete actions must be whole numbers from 0 to {space.choices - 1}.")
+    return values
+
+
+def check_broadcast(state: torch.Size, other: torch.Size, name: str) -> None:
+    """A state's batch axes come first, and further axes of `other` are alternatives for each state."""
+    require(
+        all(a == b or 1 in (a, b) for a, b in zip(state, other, strict=False)),
+        f"The state has the batch shape {tuple(state)}, which does not lead that of the {name}, {tuple(other)}.",
+    )
 
 
 class LatentModel(nn.Module):
@@ -68,7 +159,7 @@ class LatentModel(nn.Module):
             for name, encoder in self.encoder.named.items()
         ]
 
-    def begin(self, latent: Float[Tensor, "*batch latent"]) -> State:
+    def begin(self, latent: Latent) -> State:
         """Make the state of one frame with no history."""
         return State(latent[..., None, :], latent.new_zeros(*latent.shape[:-1], 0, self.config.chunk))
 
@@ -77,9 +168,7 @@ class LatentModel(nn.Module):
         latent = self.predict(state, chunk[..., None, :])[..., 0, :] if latent is None else latent
         return state.after(chunk, latent, self.config.predictor.history)
 
-    def predict(
-        self, state: State, chunks: Float[Tensor, "*batch chunks chunk"], perturb: Perturb | None = None
-    ) -> Float[Tensor, "*batch chunks latent"]:
+    def predict(self, state: State, chunks: Chunks, perturb: Perturb | None = None) -> Trajectory:
         """Make the bare, differentiable prediction, with no limit and no refusal."""
         state = state.unsqueeze(max(0, chunks.ndim - state.latents.ndim))
         return self.predictor.rollout(state.latents, join_time(state.actions, chunks), perturb)

@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 from plannable.runtime.ranks import global_mean, world_size
 
+Latent = Float[Tensor, "*batch latent"]
+Chunks = Float[Tensor, "*batch chunks chunk"]  # of normalised actions
+Trajectory = Float[Tensor, "*batch chunks latent"]
+
 
 class GlobalBatchNorm(nn.BatchNorm1d):
     """Batch normalisation over the batches of all ranks. Unlike `nn.SyncBatchNorm`, it runs on CPUs too."""

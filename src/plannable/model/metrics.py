@@ -18,7 +18,7 @@ def prediction_errors(
     probe: "LinearProbe | None" = None,
     states: Float[Tensor, "n frames state"] | None = None,
 ) -> dict[str, Any]:
-    """Squared errors after the last chunk, over that of predicting that nothing changes.
+    """Give squared errors after the last chunk, over that of predicting that nothing changes.
 
     The ratio alone can mislead: an encoder of pure noise scores 0.5. So it comes with the same
     ratio under another window's actions, and with the error of the state decoded from the prediction.
@@ -51,25 +51,25 @@ def prediction_errors(
 
 
 def straightness(latents: Float[Tensor, "n frames latent"]) -> Float[Tensor, ""]:
-    """The mean cosine between successive velocities."""
+    """Give the mean cosine between successive velocities."""
     velocity = latents.diff(dim=1)
     return F.cosine_similarity(velocity[:, :-1], velocity[:, 1:], dim=-1, eps=1e-6).mean()
 
 
 def variances(samples: Float[Tensor, "n width"]) -> Float[Tensor, "width"]:
-    """Along the principal directions, the largest first."""
+    """Give them along the principal directions, the largest first."""
     covariance = samples.cpu().double().nan_to_num(0, 0, 0).T.cov().reshape(samples.shape[1], -1)
     return torch.linalg.eigvalsh(covariance).flip(0).clamp_min(0)
 
 
 def effective_rank(latents: Float[Tensor, "n latent"]) -> float:
-    """The exponential of the entropy of the covariance's spectrum."""
+    """Give the exponential of the entropy of the covariance's spectrum."""
     spectrum = variances(latents).clamp_min(1e-30)
     return torch.special.entr(spectrum / spectrum.sum()).sum().exp().item()
 
 
 def r_squared(guess: Float[Tensor, "n state"], truth: Float[Tensor, "n state"]) -> list[float | None]:
-    """Per dimension, and `None` for one that never varies."""
+    """Give it per dimension, and `None` for one that never varies."""
     error = (guess - truth).square().mean(0).tolist()
     spread = truth.var(0, correction=0).tolist()
     return [1 - e / s if s > 1e-12 else None for e, s in zip(error, spread, strict=True)]

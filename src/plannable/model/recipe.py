@@ -1,4 +1,4 @@
-"""Every setting that shapes a model or a plan. A model saves its recipe, so later defaults do not change it.
+"""The shape of a world model, and its recipe: every setting that shapes a model or a plan. A model saves both.
 
 The settings of an encoder or a head are declared beside its code, and the recipe holds them under its name.
 Nothing here needs torch.
@@ -9,17 +9,78 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from types import UnionType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, dataclass_transform
 
-from plannable.model.config import ModelConfig, PredictorConfig
+from plannable.data.episode import Kind, is_image
 from plannable.runtime.errors import PlannableError, require
+
+MAX_CHUNKS = 16  # The model refuses every prediction further ahead, and no planner uses one.
+MAX_HISTORY = 8
+
+
+@dataclass_transform(frozen_default=True)
+class Options:
+    """Each subclass is a frozen dataclass of settings, which all have defaults and are saved with the model."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+class PredictorConfig(Options):
+    history: int = 1  # frames that a prediction attends to
+    width: int = 128
+    depth: int = 2
+    hidden: int = 256  # of each block's MLP
+    heads: int = 0  # 0 leaves attention out, which a history of 1 has no use for
+    head_width: int = 32
+    dropout: float = 0.0
+    action_hidden: int = 128
+    projector: int = 0  # the hidden width of LeWM's output projector; 0 predicts the latent's change instead
+    null_action: bool = False  # whether it has a learned token for "the actions are unknown"
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    modalities: Mapping[str, tuple[int, ...]]  # what the encoder takes: (size, size, 3), or the width of a row
+    action_width: int  # of one raw action
+    action_block: int = 5  # raw actions per chunk
+    latent: int = 32
+    encoders: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each modality's "name" and settings
+    projector: int = 256  # hidden width
+    predictor: PredictorConfig = PredictorConfig()
+    audio: tuple[str, ...] = ()  # the modalities that are sound
+    text: tuple[str, ...] = ()  # and those that are text
+    fills: bool = False  # whether it can do without some of its modalities
+
+    def kind(self, name: str) -> Kind:
+        if is_image(self.modalities[name]):
+            return "image"
+        return "audio" if name in self.audio else "text" if name in self.text else "sensors"
+
+    @property
+    def chunk(self) -> int:
+        return self.action_block * self.action_width
+
+    @property
+    def sensors(self) -> dict[str, int]:
+        """The width of each modality that is a vector."""
+        return {name: shape[0] for name, shape in self.modalities.items() if self.kind(name) == "sensors"}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "ModelConfig":
+        nested: dict[str, Any] = {
+            "modalities": {name: tuple(shape) for name, shape in content["modalities"].items()},
+            **{kind: tuple(content.get(kind, ())) for kind in ("audio", "text")},
+            "predictor": PredictorConfig(**content["predictor"]),
+        }
+        return cls(**{**content, **nested})
+
 
 Settings = Mapping[str, Any]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(Options):
     action_block: int = 5  # raw actions per chunk
     latent: int | None = None  # None takes `widest_latent`, or the width of the input if that is less
     widest_latent: int = 32
@@ -27,8 +88,7 @@ class Architecture:
     predictor: PredictorConfig = PredictorConfig()
 
 
-@dataclass(frozen=True)
-class Optimiser:
+class Optimiser(Options):
     """AdamW (Loshchilov and Hutter, 2019) runs under a cosine schedule, for the networks and for every head."""
 
     betas: tuple[float, float] = (0.9, 0.98)
@@ -36,8 +96,7 @@ class Optimiser:
     clip: float = 1.0  # the largest norm of a gradient
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(Options):
     objective: str = "lewm"
     steps: int = 3000
     batch: int = 128
@@ -65,8 +124,7 @@ class Training:
     large_dataset: int = 400_000
 
 
-@dataclass(frozen=True)
-class FitSize:
+class FitSize(Options):
     frames_per_step: int = 30  # The steps grow with the data, from `base_steps` to `most_steps`.
     base_steps: int = 3000
     most_steps: int = 40_000
@@ -78,8 +136,7 @@ class FitSize:
     worse: float = 0.25  # of "nothing changes". Data on which the error doubles, and rises so much, is another world's
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(Options):
     """`fit` chooses the default planner and cost by these rules. The first of `candidates` is the fallback."""
 
     candidates: tuple[tuple[str, str], ...] = (("guided", "reach"), ("cem", "reach"), ("guided", "hybrid"))
@@ -93,34 +150,21 @@ class Trial:
     work: float = 5e5  # decisions times the predictor's parameters, for each step of fitting
 
 
-def _strategies() -> dict[str, Settings]:
-    def sampling(search: str, samples: int, iterations: int, elites: int, horizon: int = 3, **more: Any) -> Settings:
-        return {
-            "search": search,
-            "samples": samples,
-            "iterations": iterations,
-            "elites": elites,
-            "horizon": horizon,
-        } | more
-
-    return {
-        "cem": sampling("cem", 128, 4, 12),
-        "lookahead": sampling("cem", 128, 3, 12, 6),
-        "guided": sampling("cem", 64, 2, 8, 8, spread=0.1, proposals=128),
-        "hierarchical": sampling("cem", 96, 3, 10, subgoals=True),
-        "guided_hierarchical": sampling("cem", 48, 2, 8, spread=0.2, proposals=48, subgoals=True),
-        "prior": {"search": None, "proposals": 1},
-        "icem": sampling("icem", 128, 4, 12),
-        "mppi": sampling("mppi", 128, 4, 32),
-        **{name: {"search": name} for name in ("mcts", "gradient", "gauss_newton")},
-    }
+STRATEGIES: dict[str, Settings] = {
+    "cem": dict(samples=128, iterations=4, elites=12, horizon=3),
+    "lookahead": dict(samples=128, iterations=3, elites=12, horizon=6),
+    "guided": dict(samples=64, iterations=2, elites=8, horizon=8, spread=0.1, proposals=128),
+    "hierarchical": dict(samples=96, iterations=3, elites=10, subgoals=True),
+    "guided_hierarchical": dict(samples=48, iterations=2, elites=8, spread=0.2, proposals=48, subgoals=True),
+    "prior": {"search": None, "proposals": 1},
+    **{name: {"search": name} for name in ("icem", "mppi", "mcts", "gradient", "gauss_newton")},
+}
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(Options):
     planner: str | None = None  # None takes the trial's choice
     cost: str | None = None
-    strategies: Mapping[str, Settings] = field(default_factory=_strategies)  # of a search, and of its `Strategy`
+    strategies: Mapping[str, Settings] = field(default_factory=STRATEGIES.copy)  # each of a "search", by default CEM
     proposal_noise: float = 0.75  # of a mode's own deviation
     careful_iterations: int = 2  # The second search, which follows a refused plan, is no larger than this.
     careful_samples: int = 64
@@ -136,8 +180,7 @@ class Search:
     explorer_discount: float = 0.7  # per chunk, since predictions in unknown territory soon mean little
 
 
-@dataclass(frozen=True)
-class Safety:
+class Safety(Options):
     far_outside: float | None = 10.0  # An agent holds at this OOD score, since nearer in it could only stay there,
     far_share: float = 0.2  # if the distance is also this share of the latents' variance.
     margin: float = 2.0  # logged ranges by which a reading may lie outside its own
@@ -146,8 +189,7 @@ class Safety:
     freeze: tuple[int, int] = (10, 25)  # steps. Between these, it takes twice the longest logged repeat of a reading
 
 
-@dataclass(frozen=True)
-class Updating:
+class Updating(Options):
     regions: int = 48
     recent: int = 100  # transitions of each contributor that speak for a region
     vote: int = 4  # transitions that a contributor needs there to have a say
@@ -171,18 +213,17 @@ HEADS = (
 )
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Options):
     """`encoders` are by a modality's name or else its kind. `heads` are fitted in order, and None leaves one out."""
 
     model: Architecture = Architecture()
     encoders: Mapping[str, Settings] = field(default_factory=lambda: {k: {"name": x} for k, x in ENCODERS.items()})
     optimiser: Optimiser = Optimiser()
-    training: Training = field(default_factory=Training)
+    training: Training = Training()
     heads: Mapping[str, Settings | None] = field(default_factory=lambda: {name: {} for name in HEADS})
     fitting: FitSize = FitSize()
     trial: Trial = Trial()
-    planning: Search = field(default_factory=Search)
+    planning: Search = Search()
     safety: Safety = Safety()
     updating: Updating = Updating()
 

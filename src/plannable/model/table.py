@@ -12,9 +12,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from plannable.data.column import Column
 from plannable.data.corpus import Corpus
-from plannable.data.store import OBSERVED, STATE
+from plannable.data.store import OBSERVED, STATE, Column
 from plannable.model.dynamics import State
 from plannable.model.encoders.base import some_of
 from plannable.model.latent_model import LatentModel
@@ -28,7 +27,7 @@ ENCODED_BYTES = 6 << 20  # of input per call of the encoder
 
 @torch.no_grad()
 def encode_rows(model: LatentModel, corpus: Corpus, rows: Int[np.ndarray, "n"]) -> Float[Tensor, "views n latent"]:
-    """The latents. A model that fills in modalities gives a second view, as goals: half leave some out."""
+    """Give the latents. A model that fills in modalities gives a second view, as goals: half leave some out."""
     latents, encoder = [], model.encoder
     for block in np.array_split(rows, math.ceil(len(rows) / _rows_per_call(model, corpus))):
         with autocast(model.device, None if model.has_heavy_encoder else torch.float32):
@@ -50,7 +49,7 @@ def prepared_rows(model: LatentModel, corpus: Corpus, rows: Int[np.ndarray, "n"]
 
 @torch.no_grad()
 def encoding_work(model: LatentModel, corpus: Corpus) -> int:
-    """The operations that encoding one frame takes."""
+    """Give the operations that encoding one frame takes."""
     with FlopCounterMode(display=False) as counter:
         model.encoder(*prepared_rows(model, corpus, corpus.starts[:1]))
     return max(counter.get_total_flops(), 1)
@@ -128,7 +127,7 @@ class LatentTable:
         return before, self.chunks(rows[:, -2]), after - before, after - torch.cat(predicted)[:, 0]
 
     def having(self, names: Iterable[str]) -> "LatentTable | None":
-        """The episodes that have all of these modalities."""
+        """Give the episodes that have all of these modalities."""
         holders = np.asarray(self.corpus.has([OBSERVED + name for name in names], self.corpus.starts).all(1))
         return self.where(holders) if holders.any() else None
 
@@ -157,18 +156,18 @@ class LatentTable:
         return len(self.latents)
 
     def stored_rows(self, rows: Int[Tensor, "n"]) -> Int[np.ndarray, "n"]:
-        """Where rows of the table lie in the corpus's columns."""
+        """Say where rows of the table lie in the corpus's columns."""
         return self.corpus.rows()[rows.cpu().numpy()]
 
     def starts(self, chunks: int) -> Int[Tensor, "n"]:
-        """Every row that `chunks` more chunks follow in its episode."""
+        """Give every row that `chunks` more chunks follow in its episode."""
         rows = torch.arange(len(self), device=self.last.device)
         rows = rows[(rows + chunks * self.block <= self.last) & self.is_exact]
         require(len(rows), f"No episode lasts {chunks * self.block} steps. Bring longer episodes.")
         return rows
 
     def acted_starts(self, chunks: int) -> Int[Tensor, "n"]:
-        """Those of `starts` whose actions are known, or all if none are."""
+        """Give those of `starts` whose actions are known, or all if none are."""
         starts = self.starts(chunks)
         return known if len(known := starts[~self.is_passive[starts]]) else starts
 
@@ -179,13 +178,13 @@ class LatentTable:
         return starts[..., None] + torch.arange(frames, device=starts.device) * self.block
 
     def windows(self, frames: int, count: int) -> Int[Tensor, "count frames"]:
-        """A fixed random sample of windows, with no repeats."""
+        """Give a fixed random sample of windows, with no repeats."""
         starts = self.starts(frames - 1)
         order = torch.from_numpy(np.random.default_rng(0).permutation(len(starts))[:count])
         return self.window(starts[order.to(starts.device)], frames)
 
     def chunks(self, rows: Int[Tensor, "*n"]) -> Float[Tensor, "*n chunk"]:
-        """The normalised chunk of actions that leaves each row, which in a passive episode is NaN."""
+        """Give the normalised chunk of actions that leaves each row, which in a passive episode is NaN."""
         steps = rows[..., None] + torch.arange(self.block, device=rows.device)
         return self.codec.to_chunks(self.actions[steps])[..., 0, :].masked_fill(self.is_passive[rows, None], torch.nan)
 
@@ -206,12 +205,12 @@ def draw(pool: Tensor, count: int) -> Tensor:
 
 
 def uniform_below(limits: Int[Tensor, "n"]) -> Int[Tensor, "n"]:
-    """A random integer from 0 to each limit, the limit excluded."""
+    """Give a random integer from 0 to each limit, the limit excluded."""
     return (torch.rand_like(limits, dtype=torch.float32) * limits).long().minimum(limits - 1)
 
 
 def affordable(model: LatentModel, windows: int) -> int:
-    """Fewer windows for a large predictor on a CPU."""
+    """Allow fewer windows for a large predictor on a CPU."""
     return windows // 8 if model.config.predictor.projector and model.device.type == "cpu" else windows
 
 
@@ -240,14 +239,8 @@ class Experience:
         rows = rows & (np.bincount(pieces, rows)[pieces] >= shortest)
         _, firsts, lengths = np.unique(pieces[rows], return_index=True, return_counts=True)
         runs, kept = owners[rows][firsts], torch.from_numpy(rows)
-        return Experience(
-            self.latents[kept],
-            self.actions[kept],
-            self.is_exact[kept],
-            lengths,
-            self.is_active[runs],
-            self.numbers[runs],
-        )
+        frames = self.latents[kept], self.actions[kept], self.is_exact[kept]
+        return Experience(*frames, lengths, self.is_active[runs], self.numbers[runs])
 
     def table(self, model: LatentModel) -> LatentTable:
         corpus = Corpus.of_actions(self.actions.cpu().numpy(), self.lengths, self.is_active, model.codec.space)

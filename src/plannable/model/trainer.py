@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from plannable.model.recipe import Optimiser
 from plannable.runtime import ranks
-from plannable.runtime.devices import autocast
+from plannable.runtime.devices import autocast, graphed
 from plannable.runtime.errors import require
-from plannable.runtime.graphs import graphed
 from plannable.runtime.process import expect_large_blocks
 from plannable.runtime.progress import Budget, Progress
 
@@ -33,7 +32,7 @@ class Objective(nn.Module):
     weights: Mapping[str, float] = {}
 
     def after_step(self) -> None:
-        """Runs after each update of the parameters."""
+        """This runs after each update of the parameters."""
 
 
 @dataclass(frozen=True)
@@ -48,22 +47,17 @@ class Status:
 
 class Trainer:
     def __init__(
-        self,
-        objective: Objective,
-        learning_rate: float,
-        weight_decay: float,
-        seed: int,
-        settings: Optimiser | None = None,
+        self, objective: Objective, rate: float, decay: float, seed: int, settings: Optimiser | None = None
     ) -> None:
         self._settings = settings = settings or Optimiser()
         expect_large_blocks()
-        self.objective, self.peak_rate, self.seed = objective, learning_rate, seed
+        self.objective, self.peak_rate, self.seed = objective, rate, seed
         self.parameters = [p for p in objective.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
         self.step, self.done = 0, 0.0
-        self._rate = torch.tensor(learning_rate, device=self.device)  # a tensor, so that a graph sees it change
+        self._rate = torch.tensor(rate, device=self.device)  # a tensor, so that a graph sees it change
         groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": weight_decay},
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": decay},
             {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(

@@ -6,10 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.planning.problem import Candidates, Plan, Problem, check_settings, concatenate, one_hot_of
+from plannable.planning.problem import Candidates, Plan, Plans, Problem, check_settings, concatenate, one_hot_of
 from plannable.tasks.observation import residuals_of
-
-Guess = Float[Tensor, "problems horizon chunk"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class GradientDescent:
     def __post_init__(self) -> None:
         check_settings(self.horizon, samples=self.samples, iterations=self.iterations, rate=self.learning_rate)
 
-    def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Guess | None = None) -> Plan:
+    def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Plans | None = None) -> Plan:
         guess = problem.first_guess(self.horizon, guess)
         shape = (len(guess), self.samples, self.horizon, 1, len(problem.low))
         noise = torch.randn(shape, generator=generator, device=guess.device).repeat(1, 1, 1, problem.block, 1)
@@ -54,7 +52,7 @@ class GaussNewton:
     def __post_init__(self) -> None:
         check_settings(self.horizon, iterations=self.iterations, damping=min(self.dampings))
 
-    def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Guess | None = None) -> Plan:
+    def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Plans | None = None) -> Plan:
         current = _project(problem, problem.first_guess(self.horizon, guess)[:, None])
         width = _residuals(next(problem.groups(problem.rows))[1], current[:1]).shape[-1]
         for _ in range(self.iterations):

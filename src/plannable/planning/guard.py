@@ -13,11 +13,12 @@ from torch import Tensor
 
 from plannable.heads.anchors import Anchors, probe_points
 from plannable.heads.memory import Memory
+from plannable.model.layers import Latent
 from plannable.runtime.errors import DistortedHandOff
 from plannable.tasks.observation import Cost, Costs, Latents, residuals_of
 from plannable.world.world_model import WorldModel
 
-Chart = Callable[[Float[Tensor, "*batch latent"]], Float[Tensor, "*batch latent"]]
+Chart = Callable[[Latent], Latent]
 """Whatever is done to latents between the model and the cost."""
 
 # Shares of a latent's length by which a point may move.
@@ -39,7 +40,7 @@ class Similarity:
         matrix = left @ right * values.sum() / (y - y.mean(0)).square().sum().clamp_min(1e-30)
         return cls(matrix.to(points), (x.mean(0) - y.mean(0) @ matrix).to(points))
 
-    def __call__(self, latents: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch latent"]:
+    def __call__(self, latents: Latent) -> Latent:
         return latents.float() @ self.matrix + self.offset
 
 
@@ -80,7 +81,7 @@ def check_networks(model: WorldModel) -> None:
 
 @torch.no_grad()
 def checked_chart(model: WorldModel, chart: Chart) -> Chart:
-    """The chart with its rotation, scale and shift undone, since learned costs know only the model's own axes."""
+    """Give the chart with its rotation, scale and shift undone, since learned costs know only the model's own axes."""
     points = probe_points(model.heads[Memory])
     moved = chart(points.clone())
     if moved.shape != points.shape or not moved.isfinite().all():
@@ -93,7 +94,7 @@ def checked_chart(model: WorldModel, chart: Chart) -> Chart:
     if left.max() <= tolerance:
         return lambda latents: undo(chart(latents))
     raise DistortedHandOff(
-        f"The hand-off to the planner is distorted: {_cause(points, moved.float(), left, tolerance)}. Distances "
+        f"The transform before the cost distorts latents: {_cause(points, moved.float(), left, tolerance)}. Distances "
         f"between anchors change, and {(left > tolerance).float().mean():.1%} of them move, by up to {left.max():.1%} "
         "of a latent's length.",
         "Remove the chart, or let `plannable.repair` realign it or refit the cost.",
@@ -109,7 +110,7 @@ def _cause(points: Tensor, moved: Tensor, left: Tensor, tolerance: float) -> str
     shells = points.square().sum(1)
     if ((moved.norm(dim=1) - shells.sqrt()).abs() <= tolerance * shells.max().sqrt()).all():
         worst = shells[left >= left.max() / 2]
-        return f"it is twisted, most where ‖z‖² lies between {worst.min():.3g} and {worst.max():.3g}"
+        return f"it is twisted radially, most where ‖z‖² lies between {worst.min():.3g} and {worst.max():.3g}"
     inputs = torch.cat([points, torch.ones_like(points[:, :1])], 1).cpu().double()
     linear = inputs @ torch.linalg.lstsq(inputs, moved.cpu().double(), driver="gelsd").solution
     is_linear = _movement(linear.to(moved), moved).max() <= tolerance

@@ -8,10 +8,10 @@ value is the best cost found below it, not the mean.
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from plannable.planning.problem import Candidates, Plan, Problem, check_settings, one_hot_of
+from plannable.planning.problem import Candidates, Plan, Plans, Problem, check_settings, one_hot_of
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,7 @@ class MCTS:
         return path
 
     def _propose(
-        self,
-        problem: Problem,
-        best: Float[Tensor, "problems horizon chunk"],
-        depth: Tensor,
-        width: Tensor,
-        generator: torch.Generator | None,
+        self, problem: Problem, best: Plans, depth: Tensor, width: Tensor, generator: torch.Generator | None
     ) -> Candidates:
         """Keep the prefix and vary the next chunk. Half of the children carry that change on through the tail."""
         shape = (len(best), self.children, 2, problem.block, len(problem.low))

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.model.config import MAX_CHUNKS
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.runtime.errors import require, require_positive
 from plannable.tasks.observation import Costs, Latents
 
@@ -37,11 +37,11 @@ class Problem:
     def bounds(self) -> tuple[Float[Tensor, "chunk"], Float[Tensor, "chunk"]]:
         return self.low.repeat(self.block), self.high.repeat(self.block)
 
-    def first_guess(self, horizon: int, guess: Tensor | None) -> Float[Tensor, "problems horizon chunk"]:
+    def first_guess(self, horizon: int, guess: Tensor | None) -> Plans:
         return self.goal.new_zeros(len(self.goal), horizon, self.block * len(self.low)) if guess is None else guess
 
     def groups(self, rows_each: int) -> Iterator[tuple[slice, "Problem"]]:
-        """The problems, as many at a time as fit in `rows`."""
+        """Give the problems, as many at a time as fit in `rows`."""
         size = max(1, self.rows // rows_each)
         size = math.ceil(len(self.goal) / math.ceil(len(self.goal) / size))  # even sizes share their kernels
         for first in range(0, len(self.goal), size):
@@ -58,7 +58,7 @@ class Problem:
         costs = [group._total(candidates[some]) for some, group in groups]
         return concatenate(costs, 0).nan_to_num(torch.inf, torch.inf)
 
-    def best(self, candidates: Candidates) -> Float[Tensor, "problems horizon chunk"]:
+    def best(self, candidates: Candidates) -> Plans:
         return candidates.take_along_dim(self.score(candidates).argmin(1)[:, None, None, None], 1)[:, 0]
 
     def _total(self, candidates: Candidates) -> Costs:
@@ -83,7 +83,7 @@ def within_reach(
 
 
 def one_hot_of(scores: Float[Tensor, "*batch block choices"]) -> Float[Tensor, "*batch chunk"]:
-    """The chunk that takes each step's highest-scoring choice."""
+    """Give the chunk that takes each step's highest-scoring choice."""
     return torch.zeros_like(scores).scatter_(-1, scores.argmax(-1, keepdim=True), 1).flatten(-2)
 
 
@@ -101,12 +101,7 @@ class Planner(Protocol):
     def horizon(self) -> int:
         """Chunks in a plan."""
 
-    def plan(
-        self,
-        problem: Problem,
-        generator: torch.Generator | None = None,
-        guess: Float[Tensor, "problems horizon chunk"] | None = None,
-    ) -> Plan:
+    def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Plans | None = None) -> Plan:
         """Search, starting from `guess` if there is one."""
 
 

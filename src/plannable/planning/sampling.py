@@ -43,7 +43,7 @@ class SamplingPlanner:
         return torch.add(own * noise, noise.mean(-2, keepdim=True), alpha=common)
 
     def weigh(self, costs: Float[Tensor, "problems elites"]) -> Float[Tensor, "problems elites"]:
-        """Each elite's share in the refit. They come best first."""
+        """Give each elite's share in the refit. They come best first."""
         return torch.full_like(costs, 1 / self.elites)
 
     def blend(self, old: Tensor, new: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class SamplingPlanner:
 
 
 def _draw_one_hot(shares: Tensor, noise: Float[Tensor, "*batch block choices"]) -> Float[Tensor, "*batch chunk"]:
-    """The Gumbel-max trick on correlated noise, so that a discrete action also tends to be held."""
+    """Use the Gumbel-max trick on correlated noise, so that a discrete action also tends to be held."""
     gumbel = -torch.special.ndtr(noise).clamp(1e-7, 1 - 1e-7).log().neg().log()
     logits = (shares.unflatten(-1, noise.shape[-2:]) + 0.01).log()
     return one_hot_of(logits + gumbel)

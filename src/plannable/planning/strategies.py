@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from plannable.heads.distances import Reach
@@ -36,23 +35,14 @@ class Strategy:
         return self.search.horizon if self.search else 1
 
 
-SEARCHES = {
-    "cem": CEM,
-    "icem": ICEM,
-    "mppi": MPPI,
-    "mcts": MCTS,
-    "gradient": GradientDescent,
-    "gauss_newton": GaussNewton,
-}
+SEARCHES = dict(cem=CEM, icem=ICEM, mppi=MPPI, mcts=MCTS, gradient=GradientDescent, gauss_newton=GaussNewton)
 Planning = str | Planner | Strategy | None
 
 
 def defaults(model: WorldModel) -> tuple[str, str]:
     """Name the model's default planner and cost, which its recipe or else the trial of `fit` has chosen."""
-    chosen, settings = (
-        model.record.get("planning", {}) if Reach in model.heads else {"cost": "latent"},
-        model.recipe.planning,
-    )
+    chosen = model.record.get("planning", {}) if Reach in model.heads else {"cost": "latent"}
+    settings = model.recipe.planning
     return settings.planner or chosen.get("planner", "cem"), settings.cost or chosen.get("cost", "reach")
 
 
@@ -62,7 +52,7 @@ def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
         return planner if isinstance(planner, Strategy) else Strategy(planner)
     name, known = planner.lower().replace("-", "_"), model.recipe.planning.strategies
     require(name in known, f"There is no planner '{planner}'. Choose from {', '.join(known)}.")
-    kind, path = known[name].get("search"), f".planning.strategies.{name}"
+    kind, path = known[name].get("search", "cem"), f".planning.strategies.{name}"
     require(kind is None or kind in SEARCHES, f"There is no search '{kind}'. Choose from {list(SEARCHES)}.")
     own = {key: x for key, x in known[name].items() if key in Strategy.__annotations__ and key != "search"}
     search = kind and changed(
@@ -73,11 +63,7 @@ def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
 
 
 def propose(
-    model: WorldModel,
-    state: State,
-    goal: Float[Tensor, "problems latent"],
-    strategy: Strategy,
-    generator: torch.Generator,
+    model: WorldModel, state: State, goal: Tensor, strategy: Strategy, generator: torch.Generator
 ) -> Candidates:
     """Follow the action prior in imagination.
 

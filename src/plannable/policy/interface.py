@@ -42,7 +42,7 @@ class Profile:
         return self.inputs.schema
 
     def at(self, latent: Float[np.ndarray, "*batch latent"]) -> Trail:
-        """A state with no history."""
+        """Give a state with no history."""
         shape = (*latent.shape[:-1], 0, self.action_block, len(self.space.low))
         return Trail(latent[..., None, :], np.zeros(shape, np.float32))
 

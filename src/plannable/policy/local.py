@@ -30,8 +30,8 @@ from plannable.planning.sampling import SamplingPlanner
 from plannable.planning.strategies import Planning, Strategy, defaults, make_strategy, propose
 from plannable.policy.interface import Decision, Profile
 from plannable.policy.safety import CommandLimits
+from plannable.runtime.devices import graphed
 from plannable.runtime.errors import require
-from plannable.runtime.graphs import graphed
 from plannable.tasks.base import Task
 from plannable.tasks.observation import Cost, GoalObservation, Hybrid, make_cost
 from plannable.world.rollouts import Predicate
@@ -42,17 +42,8 @@ STATUSES = np.array(["ok", "uncertain", "constraint"])
 
 def profile_of(model: WorldModel) -> Profile:
     config = model.config
-    return Profile(
-        model.fingerprint(),
-        list(config.modalities),
-        config.latent,
-        model.action_block,
-        config.predictor.history,
-        model.codec.space,
-        model.inputs,
-        model.is_reliable,
-        model.recipe.safety,
-    )
+    shapes = list(config.modalities), config.latent, model.action_block, config.predictor.history, model.codec.space
+    return Profile(model.fingerprint(), *shapes, model.inputs, model.is_reliable, model.recipe.safety)
 
 
 def as_state(model: WorldModel, trail: Trail) -> State:
@@ -220,11 +211,8 @@ class LocalPolicy:
         cost = partial(task.score, model) if task else self.cost
         penalties: list[Penalty] = [self._constraint] if self._constraint else []
         penalties += [partial(infeasibility, model)] * strategy.avoids_leaps + [partial(novelty, model)] * careful
-        risk = (
-            Risk(self._risk, model.heads[Noise].draw((settings.futures, strategy.horizon), self.generator))
-            if self._risk
-            else None
-        )
+        normal = model.heads[Noise].draw((settings.futures, strategy.horizon), self.generator) if self._risk else None
+        risk = None if normal is None else Risk(self._risk or 1, normal)
         problem, plans = pose(model, state, goal, cost, limits, penalties, risk), first
         if careful and isinstance(planner, SamplingPlanner):
             planner = planner.at_most(settings.careful_samples, settings.careful_iterations)

@@ -95,14 +95,12 @@ class RobotAgent(ServedAgent):
         )
         known = self._schema.action_kind
         require(actions or known != "unknown", "The model's data did not show its kind of action, so pass actions=.")
+        anchors = list(self._schema.relative_to)
+        offsets = f"They are offsets from {anchors}, which the robot's code adds back. " if anchors else ""
         require(
             {actions, known} != {"absolute", "relative"},
-            f"The model's actions are {known}, not {actions}, so the robot would misread every command. "
-            + (
-                f"They are offsets from {list(self._schema.relative_to)}, which the robot's code adds back. "
-                * bool(self._schema.relative_to)
-            )
-            + "If the model is wrong, import its data with --action-kind and train again.",
+            f"The model's actions are {known}, not {actions}, so the robot would misread every command. {offsets}"
+            "If the model is wrong, import its data with --action-kind and train again.",
         )
         kind: Any = actions or "unknown"
         dimensions = [replace(x, kind=kind) if x.kind == "unknown" else x for x in self._limits.dimensions]

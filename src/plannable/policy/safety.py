@@ -38,7 +38,7 @@ class CommandLimits:
         return cls(space, dimensions, max_change, rest, all(x.can_rest for x in dimensions))
 
     def tightened(self, max_change: Any = None, rest: Any = None) -> "CommandLimits":
-        """With the user's own limit, where that is smaller, and the user's own action of rest."""
+        """Add the user's own limit, where that is smaller, and the user's own action of rest."""
         space, limits = self.space, self
         if max_change is not None:
             require(
@@ -63,7 +63,7 @@ class CommandLimits:
         return np.array([x.kind == "absolute" for x in self.dimensions])
 
     def can_bind(self, last: Commands) -> bool:
-        """Whether some plan within the bounds would change too fast."""
+        """Say whether some plan within the bounds would change too fast."""
         low, high = np.minimum(self.space.low, last), np.maximum(self.space.high, last)
         return not self.space.choices and bool((self.max_change < 0.999 * (high - low)).any())
 
@@ -79,7 +79,7 @@ class CommandLimits:
         return values.reshape(count, width).astype(np.float64)
 
     def at_rest(self, seen: Seen, count: int) -> Float[np.ndarray, "count action"]:
-        """The command under which a robot that gives these readings stands still."""
+        """Give the command under which a robot that gives these readings stands still."""
         is_fixed = np.equal(self.space.low, self.space.high)
         commands = np.tile(
             np.where(self.is_absolute, np.where(is_fixed, self.space.low, np.nan), self.rest), (count, 1)
@@ -90,7 +90,7 @@ class CommandLimits:
         return commands
 
     def lies_far(self, commands: Commands, seen: Seen, share: float) -> Bool[np.ndarray, "n action"]:
-        """Which targets are further from their sensors than any logged one was."""
+        """Say which targets are further from their sensors than any logged one was."""
         leads = np.array([np.inf if x.max_lead is None else x.max_lead for x in self.dimensions])
         return np.abs(commands - self.at_rest(seen, len(commands))) > share * leads + 1e-6
 
@@ -100,7 +100,7 @@ class CommandLimits:
         return np.where(self.is_absolute, last, np.where(is_unknown, self.limited(self.rest, last), self.rest))
 
     def limited(self, wanted: Commands, last: Commands) -> Commands:
-        """In float32, rounded towards `last`, so that not even rounding passes the limit."""
+        """Limit it in float32, rounded towards `last`, so that not even rounding passes the limit."""
         last = last.astype(np.float64)
         command = np.fmin(np.fmax(wanted, last - self.max_change), last + self.max_change).astype(np.float32)
         is_beyond = np.abs(command - last) > np.where(self.max_change > 0, self.max_change, np.inf)
@@ -122,7 +122,7 @@ class CommandLimits:
 
 
 def faults_of(seen: Seen, schema: Schema, settings: Safety) -> tuple[Faults, Seen]:
-    """What no working sensor would read, judging by the logged data, and the vectors with NaN in those rows."""
+    """Give what no working sensor would read, judging by the logged data, and the vectors with NaN in those rows."""
     faults: Faults = {}
     trusted: Seen = {}
     for name, values in seen.items():
@@ -136,10 +136,8 @@ def faults_of(seen: Seen, schema: Schema, settings: Safety) -> tuple[Faults, See
             if field.low and field.high:
                 low, high = np.array([field.low, field.high])
                 # A value that hardly moved in the data may well rest elsewhere today, by as much as the others move.
-                margin = (
-                    settings.margin * np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high)))
-                    + 1e-6
-                )
+                span = np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high)))
+                margin = settings.margin * span + 1e-6
                 is_outside = ((values < low - margin) | (values > high + margin)).any(1)
                 faults[f"'{name}' lies far outside its logged range, so check its units"] = is_outside & ~is_bad
                 is_blank = ((values == 0) & (np.maximum(low, -high) > margin / 10)).any(1)

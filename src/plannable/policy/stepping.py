@@ -64,11 +64,9 @@ class SteppedAgent:
         if isinstance(goal, Task):
             embedding = np.asarray(goal.embed(lambda observation: self.policy.encode(observation).latent), np.float32)
             self._begin(batch := embedding.shape[:-1])
-            self._task, self._goal, self._goal_is_whole = (
-                goal,
-                embedding.reshape(math.prod(batch), embedding.shape[-1]),
-                False,
-            )
+            self._task = goal
+            self._goal = embedding.reshape(math.prod(batch), embedding.shape[-1])
+            self._goal_is_whole = False
             return
         seen, batch = self._profile.inputs.checked(goal)
         self._task, self._goal = None, self.policy.encode(seen).latent
@@ -78,7 +76,7 @@ class SteppedAgent:
         self._goal_faults = {f"in the goal, {fault}": rows for fault, rows in self._faults_of(seen)[0].items()}
 
     def act(self, observation: Observation, last_action: Any = None) -> np.ndarray:
-        """The next raw action. Call it at every step of the environment.
+        """Give the next raw action. Call it at every step of the environment.
 
         `last_action` is what really ran at the previous step, if that is not what this returned. The next command is
         limited from there, and that is what the model is told and the ledger stores.
@@ -119,10 +117,8 @@ class SteppedAgent:
     def _begin(self, batch: tuple[int, ...]) -> None:
         count, profile = math.prod(batch), self._profile
         self._batch, self._steps, self.status, self.holding = batch, 0, "idle", False
-        self._history, self._freezes = (
-            History(self.policy, count, self._sink, self._keeps),
-            FreezeWatch(self._schema, profile.safety),
-        )
+        self._history = History(self.policy, count, self._sink, self._keeps)
+        self._freezes = FreezeWatch(self._schema, profile.safety)
         self._last = self._before = np.full((count, len(profile.space.low)), np.nan)
         self._chunk = np.full((count, profile.action_block, len(profile.space.low)), np.nan, np.float32)
         self._statuses, self._holds = np.full(count, "idle", "U10"), np.ones(count, bool)
@@ -141,7 +137,7 @@ class SteppedAgent:
             self._done[-1:] = [self._last.astype(np.float32)] if self._done else []
 
     def _watch(self, seen: Seen, faults: Faults) -> Bool[np.ndarray, "n"]:
-        """Which rows have a fault. A command that is not known yet is taken from the sensors that work."""
+        """Say which rows have a fault. A command that is not known yet is taken from the sensors that work."""
         found, trusted = self._faults_of(seen)
         is_far = self._limits.lies_far(self._last, trusted, self._profile.safety.lead)
         was_moving = is_moving(self._last, self._before, self._limits.dimensions) | is_far.any(1)
@@ -158,7 +154,7 @@ class SteppedAgent:
         return faults_of(seen, self._schema, self._profile.safety)
 
     def _kept(self, seen: Seen) -> Seen:
-        """A finite copy, since a camera's driver may write its next frame into the same buffer."""
+        """Give a finite copy, since a camera's driver may write its next frame into the same buffer."""
         return {
             name: np.nan_to_num(x).clip(-1e9, 1e9) if x.dtype.kind == "f" and not (np.abs(x) < 1e30).all() else x.copy()
             for name, x in seen.items()
@@ -227,14 +223,8 @@ class History:
         self.trail: Trail | None = None
         self._step, self._sound_chunks = -2, np.zeros(count, int)
 
-    def advance(
-        self,
-        step: int,
-        frames: list[Seen],
-        done: Float[np.ndarray, "n block action"] | None,
-        is_sound: Bool[np.ndarray, "n"],
-    ) -> Trail:
-        """The state at the start of chunk number `step`, to which the chunk `done` and its `frames` have led.
+    def advance(self, step: int, frames: list[Seen], done: Chunk | None, is_sound: Bool[np.ndarray, "n"]) -> Trail:
+        """Give the state at the start of chunk number `step`, to which the chunk `done` and its `frames` have led.
 
         Where a step was skipped, or the sensors were not `is_sound`, the past is forgotten and nothing is reported.
         """

@@ -1,13 +1,12 @@
 """An audit as a page: the verdicts first, then the evidence for them."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from plannable.audit.running import Audit
-from plannable.report import futures, gauge, latents
+from plannable.report import futures, latents
 from plannable.report.page import BLUE, GREY, ORANGE, Picture, Section, new_plot, picture, write_report
 from plannable.runtime.files import StrPath, check_no_file
 
@@ -32,7 +31,7 @@ def audit_sections(audit: Audit) -> list[Section]:
         _prediction(audit),
         latents.landscape_section(audit.case),
         _selection(audit),
-        gauge.gauge_section(audit["gauge"]),
+        latents.gauge_section(audit["gauge"]),
         _data(audit),
     ]
     return [section for section in sections if section]
@@ -47,13 +46,13 @@ def _prediction(audit: Audit) -> Section:
     errors.legend(frameon=False)
     pictures = [picture(errors, "Error by horizon")]
     if "ood_score" in finding.plots:
-        doubt, (low, median, high) = new_plot(), finding.plots["ood_score"]
-        doubt.fill_between(chunks, low, high, color=BLUE, alpha=0.2, linewidth=0, label="90% of rollouts")
-        doubt.plot(chunks, median, "o-", color=BLUE, label="median")
-        doubt.axhline(1, color=ORANGE, label="refused above")
-        doubt.set(xlabel="chunks ahead", ylabel="uncertainty over its ceiling", xticks=chunks, yscale="log")
-        doubt.legend(frameon=False)
-        pictures.append(picture(doubt, "Uncertainty by horizon"))
+        scores, (low, median, high) = new_plot(), finding.plots["ood_score"]
+        scores.fill_between(chunks, low, high, color=BLUE, alpha=0.2, linewidth=0, label="90% of rollouts")
+        scores.plot(chunks, median, "o-", color=BLUE, label="median")
+        scores.axhline(1, color=ORANGE, label="refused above")
+        scores.set(xlabel="chunks ahead", ylabel="uncertainty over its ceiling", xticks=chunks, yscale="log")
+        scores.legend(frameon=False)
+        pictures.append(picture(scores, "Uncertainty by horizon"))
     text = f"Open-loop rollouts of logged actions, from {len(audit.case.windows):,} held-out moments."
     return Section("Prediction", text, pictures)
 
@@ -93,13 +92,8 @@ def _selection(audit: Audit) -> Section | None:
 def _data(audit: Audit) -> Section:
     case = audit.case
     tasks = dict.fromkeys(str(task) for origin in case.corpus.origins for task in origin.get("tasks", ()))
-    rows: Sequence[Sequence[str]] = [
-        ["Observation", "Kind", "Shape of a row"],
-        *(
-            [name, case.corpus.kinds[name], " × ".join(map(str, c.row_shape))]
-            for name, c in case.corpus.observations.items()
-        ),
-    ]
+    shapes = {name: " × ".join(map(str, column.row_shape)) for name, column in case.corpus.observations.items()}
+    rows = [["Observation", "Kind", "Shape of a row"], *([x, case.corpus.kinds[x], shapes[x]] for x in shapes)]
     text = (
         f"Probes are fitted on {len(case.train.corpus):,} episodes, and figures come from "
         f"{len(case.held.corpus):,} others"

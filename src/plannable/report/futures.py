@@ -84,30 +84,14 @@ def forecast_section(
             if predicted:
                 axes.plot(time, median, color=colour, label=name)
             if forecast.rollout.stop == "uncertain":
-                axes.plot(
-                    time[predicted],
-                    median[predicted],
-                    "X",
-                    color=colour,
-                    markersize=10,
-                    label=f"{name}: outside the data",
-                )
+                label = f"{name}: outside the data"
+                axes.plot(time[predicted], median[predicted], "X", color=colour, markersize=10, label=label)
         axes.set(xlabel="step", ylabel=sensor)
         axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1))
         pictures.append(picture(axes, sensor))
-    rows = [
-        [
-            name,
-            f"{f.rollout.steps} of {len(f.rollout.epistemic)}",
-            f"{f.rollout.epistemic[-1] / f.rollout.ceiling:,.2f}",
-        ]
-        for name, f in forecasts.items()
-    ]
+    rows = [["Actions", "Chunks predicted", "Epistemic uncertainty over its ceiling"]]
+    for name, rollout in ((name, forecast.rollout) for name, forecast in forecasts.items()):
+        score = rollout.epistemic[-1] / rollout.ceiling
+        rows.append([name, f"{rollout.steps} of {len(rollout.epistemic)}", f"{score:,.2f}"])
     text = "Lines are medians, and bands hold 90% of outcomes. A cross marks where the model stops predicting."
-    return Section(
-        "Futures",
-        text,
-        pictures,
-        [["Actions", "Chunks predicted", "Epistemic uncertainty over its ceiling"], *rows],
-        columns=2,
-    )
+    return Section("Futures", text, pictures, rows, columns=2)

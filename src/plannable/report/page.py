@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from plannable.audit.finding import Finding
+from plannable.audit.case import Finding
 from plannable.runtime.files import staged_file
 
 BLUE, ORANGE, GREEN, GREY = "#2563c9", "#d9730d", "#1a7f37", "#8a8f98"

@@ -41,7 +41,7 @@ class Layout:
         return relative == self.manifest or bool(re.fullmatch(self.others, relative) or LITTER.fullmatch(relative))
 
     def strangers(self, folder: Path) -> list[str]:
-        """What the folder holds beside our files."""
+        """Give what the folder holds beside our files."""
         found = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")))
         return [relative for relative in found if not self.owns(relative)]
 

@@ -20,7 +20,7 @@ class NoRevision(NotOnHub):
 
 
 def is_hub_name(source: StrPath) -> bool:
-    """`owner/name` or `owner/name@revision`, where no such folder as `owner` is here."""
+    """Read `owner/name` or `owner/name@revision`, where no such folder as `owner` is here."""
     match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@[\w./-]+)?", Path(source).as_posix())
     return match is not None and not Path(match[1]).exists()
 

@@ -24,7 +24,7 @@ class Budget:
         return max(steps / self.steps, seconds / max(self.seconds, 1e-3))
 
     def meter(self) -> Callable[[int], bool]:
-        """A function that counts further steps from now on, and says whether the budget allows them."""
+        """Give a function that counts further steps from now on, and says whether the budget allows them."""
         began, spent = time.monotonic(), 0
 
         def allows(steps: int) -> bool:

@@ -33,7 +33,7 @@ class _Mean(torch.autograd.Function):
 
 
 def global_mean(x: Tensor) -> Tensor:
-    """The mean of `x` over the ranks, with gradients flowing back to each of them."""
+    """Give the mean of `x` over the ranks, with gradients flowing back to each of them."""
     return _Mean.apply(x) if world_size() > 1 else x
 
 
@@ -63,7 +63,7 @@ def joined(device: str) -> Iterator[torch.device]:
 
 
 def shared(value: Any) -> Any:
-    """The first rank's `value`."""
+    """Give the first rank's `value`."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, 0)

@@ -69,7 +69,7 @@ def issue_token(path: Path, name: str, may_update: bool = False, overwrite: bool
 
 
 def read_members(path: Path) -> dict[str, Member]:
-    """By the digest of their tokens."""
+    """Give them by the digest of their tokens."""
     try:
         return {entry["sha256"]: Member(name, entry["may_update"] is True) for name, entry in read_json(path).items()}
     except (KeyError, TypeError):

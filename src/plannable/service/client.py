@@ -1,23 +1,151 @@
-"""A served model, with the methods of a local one. Arrays are NumPy's, and torch is never imported."""
+"""The client of a server: its connection, its calls, and its outbox of reports. It needs no torch."""
 
+import atexit
+import http.client
+import json
+import logging
+import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 from PIL import Image
 
+from plannable.data.episode import is_image
 from plannable.data.images import fitted_size
-from plannable.data.modalities import is_image
 from plannable.data.transitions import Trail, Transitions
 from plannable.fleet.ledger import LOCAL
 from plannable.policy.interface import Decision, Profile, Receipt
 from plannable.policy.stepping import ServedAgent
-from plannable.runtime.errors import require
-from plannable.service.connection import Connection
-from plannable.service.outbox import Outbox
+from plannable.runtime.errors import PlannableError, require
+from plannable.service.wire import packed, unpack_object
 from plannable.tasks.base import Task
+
+
+class Unavailable(PlannableError):
+    """The server is away or overloaded, so the same request may succeed later."""
+
+
+class Connection:
+    """Threads may share it: each has a socket of its own."""
+
+    def __init__(self, url: str, token: str | None, timeout: float) -> None:
+        self.url = url
+        self._parts = urlsplit(url)
+        self._timeout = timeout
+        self._own = threading.local()
+        require(
+            self._parts.scheme in ("http", "https") and self._parts.hostname,
+            f"'{url}' is no http:// or https:// address.",
+        )
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        )
+
+    def __call__(self, method: str, path: str, content: dict[str, Any] | None = None) -> Any:
+        body = None if content is None else json.dumps(content, default=_plain).encode()
+        try:
+            status, text = self._exchange(method, self._parts.path.rstrip("/") + path, body)
+            answer = json.loads(text, object_hook=unpack_object)
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise Unavailable(f"{self.url} does not answer as a plannable server ({error!r}).") from None
+        if status >= 400:
+            kind = Unavailable if status >= 500 or status in (408, 429) else PlannableError
+            raise kind(answer["error"] if isinstance(answer, dict) and "error" in answer else f"HTTP {status}")
+        return answer
+
+    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
+        if not hasattr(self._own, "link"):
+            kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
+            self._own.link = kind(self._parts.netloc, timeout=self._timeout)
+        link = self._own.link
+        was_open = link.sock is not None
+        try:
+            link.request(method, path, body, self._headers)
+            response = link.getresponse()
+            return response.status, response.read()
+        except BaseException as error:
+            link.close()
+            if was_open and isinstance(error, ConnectionError) and path.split("/")[-1] != "rollback":
+                return self._exchange(method, path, body)  # the server may have closed an idle connection
+            raise
+
+
+def _plain(value: Any) -> Any:
+    array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
+    return array.tolist() if array.dtype.kind in "UT" or not array.ndim else packed(array)
+
+
+MOST_BYTES = 256 << 20
+OVERHEAD = 1024  # bytes that a report takes beside its arrays
+RETRY_SECONDS, EXIT_SECONDS = 0.2, 10.0
+
+
+class Outbox:
+    def __init__(self, send: Callable[[Transitions], object]) -> None:
+        self._send, self._changed, self._bytes = send, threading.Condition(), 0
+        self._waiting: deque[Transitions] = deque()
+        self._refusal: Exception | None = None
+        self._sender: threading.Thread | None = None
+
+    def put(self, transitions: Transitions) -> None:
+        """It raises if an earlier report was refused for good, or if too many are waiting."""
+        with self._changed:
+            require(
+                self._bytes < MOST_BYTES, f"{len(self._waiting):,} reports are waiting for the server, and no more fit."
+            )
+            self._waiting.append(transitions)
+            self._bytes += _size(transitions)
+            if self._sender is None:
+                self._sender = threading.Thread(target=self._drain, daemon=True)
+                self._sender.start()
+                atexit.register(self._leave)
+            self._raise_refusal()
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._waiting, timeout):
+                raise Unavailable(f"{len(self._waiting):,} reports have not reached the server.")
+            self._raise_refusal()
+
+    def _raise_refusal(self) -> None:
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise PlannableError(f"The server refused a report: {refusal}")
+
+    def _drain(self) -> None:
+        while True:
+            try:
+                self._send(self._waiting[0])
+            except Unavailable:
+                time.sleep(RETRY_SECONDS)
+                continue
+            except Exception as refusal:  # whatever it is, the reports after this one have to go on
+                self._refusal = refusal
+            with self._changed:
+                self._bytes -= _size(self._waiting.popleft())
+                if not self._waiting:
+                    self._sender = None
+                    atexit.unregister(self._leave)
+                    self._changed.notify_all()
+                    return
+
+    def _leave(self) -> None:
+        try:
+            self.flush(EXIT_SECONDS)
+        except PlannableError as error:
+            logging.getLogger(__name__).warning("%s", error)
+
+
+def _size(transitions: Transitions) -> int:
+    frames = sum(x.nbytes for each in transitions.observations or () for x in each.values())
+    return OVERHEAD + transitions.trails.latents.nbytes + transitions.trails.actions.nbytes + frames
+
 
 POLL_SECONDS = 0.25
 
@@ -143,7 +271,7 @@ class Client:
 
 
 def _stored(frames: np.ndarray) -> np.ndarray:
-    """At the size that the ledger keeps, since a chunk of full frames may not fit in a request."""
+    """Shrink them to the size that the ledger keeps, since a chunk of full frames may not fit in a request."""
     if not is_image(frames.shape[1:]) or (size := fitted_size(*frames.shape[1:3])) == frames.shape[1:3]:
         return frames
     return np.array([Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR) for frame in frames])

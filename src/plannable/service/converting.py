@@ -12,7 +12,7 @@ import torch
 from fastapi import Response
 from PIL import Image
 
-from plannable.data.modalities import TEXT_BYTES
+from plannable.data.episode import TEXT_BYTES
 from plannable.data.observations import Inputs
 from plannable.data.transitions import Trail
 from plannable.policy.interface import Profile
@@ -47,7 +47,7 @@ def trail_of(given: State | Report, profile: Profile) -> Trail:
 
 
 def decoded(observations: list[Any], inputs: Inputs, limits: Limits) -> list[dict[str, Any]]:
-    """Each as arrays by name. A bare one is of the first camera."""
+    """Give each as arrays by name. A bare one is of the first camera."""
     names, pictures = list(inputs.shapes), _Pictures(limits.image_pixels)
     default = next((name for name in names if inputs.kinds[name] == "image"), names[0])
     aliases = {

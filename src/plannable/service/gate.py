@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plannable.runtime.errors import is_out_of_memory
 from plannable.service.access import Limits, Member, Refusal, at_most, digest, overloaded
-from plannable.service.status import Metrics
+from plannable.service.learning import Metrics
 
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 BODY_SECONDS = 30.0

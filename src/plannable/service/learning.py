@@ -1,22 +1,83 @@
-"""The routes that report to the fleet, and those that change its model."""
+"""The routes that report to the fleet or change its model, and what the server tells people and Prometheus."""
 
+import base64
+import io
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from fastapi import APIRouter, Depends, Query, Request, Response
+from jinja2 import Environment, PackageLoader
+from PIL import Image
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from plannable.data.transitions import Transitions
 from plannable.fleet.fleet import Fleet
 from plannable.fleet.verification import Region
+from plannable.heads.image_decoder import ImageDecoder
 from plannable.service import schemas
 from plannable.service.access import Limits, Refusal, at_most
 from plannable.service.converting import answer, decoded, trail_of
-from plannable.service.status import Metrics
+
+WIDTH, HEIGHT = 600, 140
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'none'"
+
+_TEMPLATES = Environment(loader=PackageLoader("plannable.service"), autoescape=True)
+_TEMPLATES.filters["clock"] = lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
+
+
+def status_page(fleet: Fleet, model: dict[str, Any], regions: list[Region]) -> str:
+    timeline = fleet.ledger.timeline()
+    top = max([2.0, *(surprise for _, surprise in timeline)])
+    points = [(WIDTH * i / max(len(timeline) - 1, 1), HEIGHT * (1 - s / top)) for i, (_, s) in enumerate(timeline)]
+    return _TEMPLATES.get_template("status.html").render(
+        model,
+        timeline=timeline,
+        top=top,
+        size=(WIDTH, HEIGHT),
+        line=" ".join(f"{x:.1f},{y:.1f}" for x, y in points),
+        regions=[(region, _thumbnail(fleet, region)) for region in regions],
+    )
+
+
+def _thumbnail(fleet: Fleet, region: Region) -> str | None:
+    model, buffer = fleet.model, io.BytesIO()
+    if ImageDecoder not in model.heads:
+        return None
+    Image.fromarray(model.draw(torch.tensor(region.latent, device=model.device))).save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)  # seconds
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter("plannable_requests", "Requests answered", ["route", "status"], registry=registry)
+        self._seconds = Histogram(
+            "plannable_request_seconds", "Time to answer", ["route"], registry=registry, buckets=BUCKETS
+        )
+        self.anomalies = Counter("plannable_anomalies", "Reported transitions that were anomalous", registry=registry)
+        stored = Gauge("plannable_transitions", "Transitions in the ledger", registry=registry)
+        stored.set_function(lambda: len(fleet.ledger))
+        version = Gauge("plannable_model_version", "The version in use", registry=registry)
+        version.set_function(lambda: fleet.versions.current.number)
+
+    def count(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
 
 POLL_SECONDS = 2.0
 MOST_PRIORITIES = 48
@@ -54,7 +115,7 @@ class Learning:
         return answer(vars(receipt), report)
 
     def priorities(self, count: Annotated[int, Query(ge=1, le=MOST_PRIORITIES)] = 10) -> list[Region]:
-        """The latent regions where the model diverges most from recent reports."""
+        """Give the latent regions where the model diverges most from recent reports."""
         fleet = self._fleet
         with self._ranking:
             if self._ranked[0] != (now := (fleet.ledger.contributors(), fleet.versions.current.number)):
@@ -62,7 +123,7 @@ class Learning:
             return self._ranked[1][:count]
 
     def model(self) -> dict[str, Any]:
-        """The model's shapes, its version, the contributors and the last update."""
+        """Give the model's shapes, its version, the contributors and the last update."""
         fleet = self._fleet
         failure = self._error and {"promoted": False, "reason": self._error}
         return {

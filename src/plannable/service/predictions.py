@@ -1,7 +1,15 @@
-"""The routes that only read the model."""
+"""The routes that only read the model. Requests that wait together, and have the same shapes, run as one batch.
 
+Nothing waits for company: a batch is whatever arrived while the last one ran. Quick batches run in the event
+loop itself, since handing them to a thread would cost more than they do.
+"""
+
+import asyncio
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -13,15 +21,86 @@ from starlette.concurrency import run_in_threadpool
 
 from plannable.data.transitions import Trail
 from plannable.fleet.fleet import Fleet
-from plannable.model.actions import check_broadcast, checked_actions
-from plannable.model.config import MAX_CHUNKS
 from plannable.model.dynamics import State
+from plannable.model.latent_model import check_broadcast, checked_actions
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.policy.local import as_state
 from plannable.runtime.errors import require
 from plannable.service import schemas
-from plannable.service.access import Limits, at_most
-from plannable.service.batching import Arrays, Batcher
+from plannable.service.access import Limits, at_most, overloaded
 from plannable.service.converting import answer, decoded, numbers, trail_of
+
+QUICK = 0.02  # seconds
+MOST_SHAPES = 256
+
+Arrays = dict[str, np.ndarray]
+"""With the rows of a request on their first axis."""
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    arrays: Arrays
+    rows: int
+    key: Hashable
+    answer: "asyncio.Future[Arrays]"
+
+
+class Batcher:
+    def __init__(self, work: Callable[[Arrays], Arrays], most_rows: int, wait_seconds: float) -> None:
+        self._work, self._most_rows, self._wait_seconds = work, most_rows, wait_seconds
+        self._queue: list[_Waiting] = []
+        self._task: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1)
+        self._seconds_per_row: dict[Hashable, float] = {}  # in the last batch of each shape
+
+    async def __call__(self, arrays: Arrays) -> Arrays:
+        if self._estimate(self._queue) > self._wait_seconds:
+            raise overloaded()
+        key = tuple((name, x.shape[1:], x.dtype) for name, x in arrays.items())
+        waiting = _Waiting(arrays, len(next(iter(arrays.values()))), key, asyncio.get_running_loop().create_future())
+        self._queue.append(waiting)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._drain())
+        return await waiting.answer
+
+    def _estimate(self, batch: list[_Waiting]) -> float:
+        return sum(waiting.rows * self._seconds_per_row.get(waiting.key, 0) for waiting in batch)
+
+    async def _drain(self) -> None:
+        while self._queue:
+            await asyncio.sleep(0)  # lets requests that have already arrived join
+            batch, rest, rows = list[_Waiting](), list[_Waiting](), 0
+            for waiting in self._queue:
+                fits = not batch or (waiting.key == batch[0].key and rows + waiting.rows <= self._most_rows)
+                (batch if fits else rest).append(waiting)
+                rows += waiting.rows * fits
+            self._queue = rest
+            await self._answer(batch)
+
+    async def _answer(self, batch: list[_Waiting]) -> None:
+        """If a batch fails, its requests run alone, so that each hears only of its own fault."""
+        joined = {name: np.concatenate([w.arrays[name] for w in batch]) for name in batch[0].arrays}
+        began = time.perf_counter()
+        try:
+            if batch[0].key in self._seconds_per_row and self._estimate(batch) < QUICK:
+                results = self._work(joined)
+            else:
+                results = await asyncio.get_running_loop().run_in_executor(self._thread, self._work, joined)
+        except Exception as error:
+            for waiting in batch:
+                if len(batch) > 1:
+                    await self._answer([waiting])
+                elif not waiting.answer.done():
+                    waiting.answer.set_exception(error)
+            return
+        if len(self._seconds_per_row) > MOST_SHAPES:
+            self._seconds_per_row.clear()
+        self._seconds_per_row[batch[0].key] = (time.perf_counter() - began) / sum(w.rows for w in batch)
+        first = 0
+        for waiting in batch:
+            rows = slice(first, first := first + waiting.rows)
+            if not waiting.answer.done():
+                waiting.answer.set_result({name: x[rows] for name, x in results.items()})
 
 
 class Predictions:
@@ -38,7 +117,7 @@ class Predictions:
         self.router.post("/similar", response_model=list[schemas.Memory])(self.similar)
 
     async def encode(self, query: schemas.Encode) -> Response:
-        """The state that an observation stands for. Leading axes form a batch."""
+        """Find the state that an observation stands for. Leading axes form a batch."""
         inputs = self._fleet.profile.inputs
         decode = partial(decoded, [query.observation], inputs, self._limits)
         is_quick = isinstance(query.observation, schemas.Packed)
@@ -57,7 +136,7 @@ class Predictions:
         return answer(_shaped(await self._rollouts(rows), batch), query)
 
     async def plan(self, query: schemas.Plan) -> Response:
-        """The default agent's plan from a state to a goal latent."""
+        """Give the default agent's plan from a state to a goal latent."""
         state, block = self._state(query.state), self._fleet.profile.action_block
         arrays = {"latents": (state.latents, 2), "between": (state.actions, 3), **self._goal(query.goal)}
         arrays["whole"] = np.array(query.goal_is_whole), 0
@@ -90,7 +169,7 @@ class Predictions:
         return answer(vars(model.branch(state, lambda states: options, query.k, query.depth, self._at(goal))), query)
 
     def similar(self, query: schemas.Similar) -> Response:
-        """The most similar remembered moments, each with what followed."""
+        """Find the most similar remembered moments, each with what followed."""
         model = self._fleet.model
         found = model.similar(as_state(model, self._state(query.state)), query.count, query.chunks)
         return answer([vars(each) for each in found], query)
@@ -130,21 +209,9 @@ class Predictions:
         return {**tensors, "stop": rollout.stop, "ceiling": np.full(len(rollout.stop), rollout.ceiling)}
 
     def _planned(self, rows: Arrays) -> Arrays:
-        decision = self._fleet.plan(
-            Trail(rows["latents"], rows["between"]),
-            rows["goal"],
-            rows.get("committed"),
-            rows.get("previous"),
-            rows["whole"],
-            rows.get("last_action"),
-            rows.get("max_change"),
-        )
-        return {
-            "actions": decision.actions,
-            "status": decision.status,
-            "hold": decision.hold,
-            "version": np.full(len(decision.status), decision.version),
-        }
+        given = map(rows.get, ("committed", "previous", "whole", "last_action", "max_change"))
+        decision = self._fleet.plan(Trail(rows["latents"], rows["between"]), rows["goal"], *given)
+        return vars(decision) | {"version": np.full(len(decision.status), decision.version)}
 
 
 def _as_rows(arrays: Mapping[str, tuple[np.ndarray, int]], limit: int, what: str) -> tuple[Arrays, tuple[int, ...]]:

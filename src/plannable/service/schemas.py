@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from plannable.fleet.ledger import LOCAL, LONGEST_NAME
-from plannable.model.config import MAX_CHUNKS
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.service.wire import MAX_AXES
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
@@ -100,7 +100,7 @@ class Failure(BaseModel):
 
 
 class RolloutAnswer(BaseModel):
-    latents: Array = Field(description="null past the chunks that the model vouches for")
+    latents: Array = Field(description="null past the chunks that are in distribution")
     epistemic: Array
     aleatoric: Array
     steps: Array | int

@@ -21,10 +21,9 @@ from plannable.fleet.ledger import Conflict
 from plannable.runtime.errors import PlannableError, require, require_positive
 from plannable.service.access import Limits, Member, Refusal, read_members
 from plannable.service.gate import Gate, error_response, is_loopback
-from plannable.service.learning import Learning
+from plannable.service.learning import POLICY, Learning, Metrics, status_page
 from plannable.service.predictions import Predictions
 from plannable.service.schemas import Failure
-from plannable.service.status import POLICY, Metrics, status_page
 
 
 def make_app(fleet: Fleet, members: Mapping[str, Member] | None = None, limits: Limits | None = None) -> FastAPI:

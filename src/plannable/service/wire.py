@@ -15,19 +15,14 @@ MAX_AXES = 6
 def packed(values: Any) -> dict[str, Any]:
     array = np.asarray(values)
     require(array.dtype.kind in "buif", f"An array of numbers is needed, not one of {array.dtype}.")
-    dtype = (
-        array.dtype.name
-        if array.dtype in (np.uint8, np.float64)
-        else "int64"
-        if array.dtype.kind in "iu"
-        else "float32"
-    )
+    dtype = "int64" if array.dtype.kind in "iu" else "float32"
+    dtype = array.dtype.name if array.dtype in (np.uint8, np.float64) else dtype
     content = array.astype(np.dtype(dtype).newbyteorder("<"), copy=False).tobytes()
     return {"dtype": dtype, "shape": array.shape, "data": base64.b64encode(content).decode()}
 
 
 def listed(values: Any) -> Any:
-    """With null for NaN and infinity, which JSON lacks."""
+    """Write null for NaN and infinity, which JSON lacks."""
     array = np.asarray(values)
     return (np.where(np.isfinite(array), array, None) if array.dtype.kind == "f" else array).tolist()  # type: ignore[call-overload]
 
@@ -43,5 +38,5 @@ def unpacked(dtype: str, shape: Any, data: str) -> np.ndarray:
 
 
 def unpack_object(content: Mapping[str, Any]) -> Any:
-    """A hook for `json.loads`."""
+    """This is a hook for `json.loads`."""
     return unpacked(**content) if content.keys() == {"dtype", "shape", "data"} else content

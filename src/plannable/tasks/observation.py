@@ -50,7 +50,7 @@ class Terminal:
         return self.distance(latents[:, :, -1], goal[:, None])
 
     def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
-        if self.distance is squared_distance:
+        if self.distance is squared_distance and type(self) is Terminal:
             return latents[:, :, -1] - goal[:, None]
         return self(latents, goal).sqrt()[..., None]
 
@@ -68,17 +68,11 @@ class AlongPlan:
         return self.distance(latents, goal[:, None, None]).sqrt()
 
 
-@dataclass(frozen=True)
-class Closest:
+class Closest(Terminal):
     """It measures at a plan's closest approach, since systems with momentum cannot rest on every goal."""
-
-    distance: Distance
 
     def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
         return self.distance(latents, goal[:, None, None]).amin(-1)
-
-    def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
-        return self(latents, goal).sqrt()[..., None]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from plannable.data.column import Column, cached
 from plannable.data.corpus import Corpus
-from plannable.data.store import ACTIONS, OBSERVED
+from plannable.data.store import ACTIONS, OBSERVED, Column, cached
 from plannable.runtime import ranks
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
@@ -25,20 +24,18 @@ BYTES_PER_THREAD = 2 << 20
 
 
 def prepared(model: WorldModel, corpus: Corpus, folder: Path, progress: Progress) -> Corpus:
-    """The corpus as the encoder takes it, cached in `folder` where that differs from how it is stored."""
+    """Give the corpus as the encoder takes it, cached in `folder` where that differs from how it is stored."""
 
     @torch.no_grad()
     def prepare(name: str, block: np.ndarray) -> np.ndarray:
         with autocast(model.device):
             return model.encoder.named[name].prepare(torch.tensor(block)).cpu().numpy()
 
+    def report(done: float) -> None:
+        progress("cache frames", done, "")
+
     columns = {
-        name: cached(
-            corpus.observations[name],
-            partial(prepare, name),
-            folder / f"cache-{index}.bin",
-            lambda done: progress("cache frames", done, ""),
-        )
+        name: cached(corpus.observations[name], partial(prepare, name), folder / f"cache-{index}.bin", report)
         for index, name in enumerate(model.config.modalities)
     }
     return replace(corpus, observations=columns, is_prepared=True)
@@ -80,21 +77,14 @@ class Windows:
 class WindowBatches:
     """Each step's windows: their raw actions, what they have (actions, then each modality), and their frames.
 
-    Each rank takes its share of one global batch.
+    Those with actions keep at least `share` of a batch. Each rank takes its share of one global batch.
     """
 
     def __init__(
-        self,
-        corpus: Corpus,
-        frames: int,
-        stride: int,
-        batch: int,
-        seed: int,
-        device: torch.device,
-        active_share: float = 0.25,
+        self, corpus: Corpus, frames: int, stride: int, batch: int, seed: int, device: torch.device, share: float = 0.25
     ) -> None:
         self._corpus, self._seed, self._device = corpus, seed, device
-        self._pools = _pools(corpus, frames, stride, batch, active_share)
+        self._pools = _pools(corpus, frames, stride, batch, share)
         self._columns = [ACTIONS, *(OBSERVED + name for name in corpus.observations)]
         self._share = slice(ranks.rank(), None, ranks.world_size())
         self._pool = ThreadPoolExecutor(10)
@@ -139,7 +129,7 @@ def _pools(corpus: Corpus, frames: int, stride: int, batch: int, share: float) -
 
 
 def _uploaded(columns: list[Column], device: torch.device) -> list[Tensor]:
-    """The columns on the GPU if they take under half of its free memory, since a small model outruns the host."""
+    """Give the columns on the GPU if they take under half of its free memory, since a small model outruns the host."""
     size = sum(part.nbytes for column in columns for part in column.parts)
     if device.type != "cuda" or size > torch.cuda.mem_get_info(device)[0] / 2:
         return []

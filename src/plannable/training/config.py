@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from plannable.model.config import MAX_CHUNKS, MAX_HISTORY, PredictorConfig
-from plannable.model.recipe import SENTENCE_ENCODER, Recipe, Settings, changed
+from plannable.model.recipe import MAX_CHUNKS, MAX_HISTORY, SENTENCE_ENCODER, PredictorConfig, Recipe, Settings, changed
 from plannable.runtime.errors import require, require_positive
 
 

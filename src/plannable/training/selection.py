@@ -22,8 +22,8 @@ from plannable.heads.memory import Memory, assign
 from plannable.heads.prior import ActionPrior
 from plannable.heads.routes import Routes
 from plannable.heads.uncertainty import Uncertainty
-from plannable.model.config import MAX_CHUNKS
 from plannable.model.dynamics import State
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.model.table import LatentTable
 from plannable.policy.local import LocalPolicy
 from plannable.runtime.progress import Budget, Progress
@@ -75,7 +75,7 @@ def imagined_success(model: WorldModel, held: LatentTable) -> Tensor:
 
 
 def _has_momentum(model: WorldModel, held: LatentTable) -> bool:
-    """Whether the frames before the present one at least halve the error of a rollout."""
+    """Say whether the frames before the present one at least halve the error of a rollout."""
     known = model.config.predictor.history
     if known == 1 or held.most_chunks(known + 2) < known + 2:
         return False

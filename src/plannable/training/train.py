@@ -21,10 +21,9 @@ from torch import Tensor, nn
 from plannable.data.corpus import Corpus, Data
 from plannable.data.store import OBSERVED, fingerprint
 from plannable.heads.base import spelt_out
-from plannable.model.actions import ActionCodec
-from plannable.model.config import ModelConfig
 from plannable.model.encoders.base import chosen
-from plannable.model.recipe import Recipe
+from plannable.model.latent_model import ActionCodec
+from plannable.model.recipe import ModelConfig, Recipe
 from plannable.model.trainer import Trainer
 from plannable.runtime import ranks
 from plannable.runtime.devices import compiled
@@ -34,9 +33,8 @@ from plannable.runtime.progress import Budget, Clock, Progress, silent
 from plannable.training.batches import WindowBatches, gather, prepared
 from plannable.training.config import FitConfig, TrainConfig
 from plannable.training.fit import default_steps, encode_tables, fit_model
-from plannable.training.monitor import Overfitting, check_health, recalibrate, spot_check
+from plannable.training.monitor import Overfitting, Workspace, check_health, recalibrate, spot_check
 from plannable.training.objectives import OBJECTIVES, RolloutObjective
-from plannable.training.workspace import Workspace
 from plannable.world import checkpoint
 from plannable.world.world_model import WorldModel
 
@@ -82,8 +80,6 @@ def train(
     return model
 
 
-
-
 def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
     """Make a new model, whose encoders shape themselves to the data."""
     torch.manual_seed(seed)
@@ -92,18 +88,10 @@ def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
         kind, settings = chosen(recipe.encoders.get(name) or recipe.encoders[kind_of_data])
         modalities[name], settings = kind.configure(settings, corpus, name, recipe)
         encoders[name] = {"name": kind.name, **asdict(settings)}
-    config = ModelConfig(
-        modalities,
-        corpus.action_space.width,
-        shape.action_block,
-        shape.latent or min(shape.widest_latent, max(4, sum(map(math.prod, modalities.values())))),
-        encoders,
-        shape.projector,
-        replace(shape.predictor, null_action=not corpus.is_active.all()),
-        corpus.of_kind("audio"),
-        corpus.of_kind("text"),
-        fills=len(modalities) > 1,
-    )
+    latent = shape.latent or min(shape.widest_latent, max(4, sum(map(math.prod, modalities.values()))))
+    predictor = replace(shape.predictor, null_action=not corpus.is_active.all())
+    sizes = modalities, corpus.action_space.width, shape.action_block, latent, encoders, shape.projector, predictor
+    config = ModelConfig(*sizes, corpus.of_kind("audio"), corpus.of_kind("text"), fills=len(modalities) > 1)
     model = WorldModel(config, ActionCodec.from_corpus(corpus, shape.action_block))
     model.schema, model.recipe = corpus.schema, spelt_out(replace(recipe, encoders=encoders))
     for encoder in model.encoder.named.values():

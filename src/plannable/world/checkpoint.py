@@ -22,9 +22,8 @@ from plannable.heads.base import REGISTERED, Head, Heads
 from plannable.heads.decoder import SensorDecoder
 from plannable.heads.image_decoder import ImageDecoder
 from plannable.heads.memory import Memory
-from plannable.model.actions import ActionCodec
-from plannable.model.config import ModelConfig
-from plannable.model.recipe import ENCODERS, Recipe, changed
+from plannable.model.latent_model import ActionCodec
+from plannable.model.recipe import ENCODERS, ModelConfig, Recipe, changed
 from plannable.runtime.devices import pick_device
 from plannable.runtime.errors import DistortedHandOff, PlannableError, require
 from plannable.runtime.files import MODEL, StrPath, new_folder, read_manifest, staged_file, write_json

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from plannable.data.episode import PIXELS
 from plannable.data.readers.opening import CHECKPOINT_CONFIG, CHECKPOINT_WEIGHTS, checkpoint_weights
-from plannable.model.config import MAX_HISTORY, ModelConfig, PredictorConfig
 from plannable.model.encoders.vit import ViTConfig, vit_weights
+from plannable.model.recipe import MAX_HISTORY, ModelConfig, PredictorConfig
 from plannable.runtime.errors import PlannableError, require, required
 from plannable.runtime.files import MODEL, StrPath, new_folder, read_json
 from plannable.runtime.hub import Repository
@@ -87,24 +87,15 @@ def _config(content: dict[str, Any], weights: dict[str, Tensor], action_block: i
     )
     size, depth = encoder["image_size"], sum(name.endswith("qkv.weight") for name in vit)
     shape = ViTConfig(size, width, depth, math.ceil(width / HEAD_WIDTH), len(vit["blocks.0.expand.weight"]), patch)
+    widths = predictor["hidden_dim"], predictor["depth"], predictor["mlp_dim"]
+    attention = predictor["heads"], predictor.get("dim_head", 64), predictor.get("dropout", 0.0)
+    action, output, projector = (
+        len(weights[f"{x}.0.weight"]) for x in ("action_encoder.embed", "pred_proj.net", "projector.net")
+    )
+    dynamics = PredictorConfig(history, *widths, *attention, action, output)
+    images, encoders = {PIXELS: (size, size, 3)}, {PIXELS: {"name": "vit", **asdict(shape)}}
     return ModelConfig(
-        {PIXELS: (size, size, 3)},
-        chunk // action_block,
-        action_block,
-        predictor["input_dim"],
-        {PIXELS: {"name": "vit", **asdict(shape)}},
-        projector=len(weights["projector.net.0.weight"]),
-        predictor=PredictorConfig(
-            history,
-            predictor["hidden_dim"],
-            predictor["depth"],
-            predictor["mlp_dim"],
-            predictor["heads"],
-            predictor.get("dim_head", 64),
-            predictor.get("dropout", 0.0),
-            len(weights["action_encoder.embed.0.weight"]),
-            len(weights["pred_proj.net.0.weight"]),
-        ),
+        images, chunk // action_block, action_block, predictor["input_dim"], encoders, projector, dynamics
     )
 
 

@@ -10,11 +10,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from plannable.heads.decoder import Readings
-from plannable.model.config import MAX_CHUNKS
 from plannable.model.dynamics import State
+from plannable.model.layers import Latent, Trajectory
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.runtime.errors import require
 
-Predicate = Callable[[Float[Tensor, "*batch latent"]], Bool[Tensor, "*batch"]]
+Predicate = Callable[[Latent], Bool[Tensor, "*batch"]]
 
 STOPS = np.array(["horizon", "goal", "constraint", "uncertain"])  # where several hold, the last one counts
 HORIZON, GOAL, CONSTRAINT, UNCERTAIN = range(4)
@@ -24,7 +25,7 @@ HORIZON, GOAL, CONSTRAINT, UNCERTAIN = range(4)
 class Rollout:
     """Past the chunks that are in distribution, `latents` and `aleatoric` are NaN."""
 
-    latents: Float[Tensor, "*batch chunks latent"]
+    latents: Trajectory
     epistemic: Float[Tensor, "*batch chunks"]  # never falls along a trajectory
     aleatoric: Float[Tensor, "*batch chunks"]  # the variance of each step's outcome, per latent dimension
     steps: Any  # chunks in distribution: an int, or for a batch a tensor
@@ -37,14 +38,14 @@ class Rollout:
 class Trace:
     """Predictions before any masking."""
 
-    before: Float[Tensor, "*batch chunks latent"]  # where each chunk begins
-    latents: Float[Tensor, "*batch chunks latent"]
+    before: Trajectory  # where each chunk begins
+    latents: Trajectory
     ood_score: Float[Tensor, "*batch chunks"]  # epistemic uncertainty over its ceiling
     aleatoric: Float[Tensor, "*batch chunks"]
     points: int  # at which a constraint is checked along a chunk
 
     def events(self, goal: Predicate | None, constraint: Predicate | None) -> Int[Tensor, "*batch chunks"]:
-        """What each chunk runs into, as an index of STOPS. HORIZON means nothing."""
+        """Give what each chunk runs into, as an index of STOPS. HORIZON means nothing."""
         events = torch.zeros_like(self.ood_score, dtype=torch.long)
         if goal is not None:
             events.masked_fill_(holds(goal, self.latents), GOAL)
@@ -70,15 +71,13 @@ class Trace:
         )
 
 
-def on_the_way(
-    before: Tensor, after: Float[Tensor, "*batch latent"], count: int
-) -> Float[Tensor, "*batch points latent"]:
+def on_the_way(before: Tensor, after: Latent, count: int) -> Float[Tensor, "*batch points latent"]:
     """Space points evenly along each chunk, with its end but not its start. The model predicts only the ends."""
     shares = torch.arange(1, count + 1, device=after.device)[:, None] / count
     return torch.lerp(before[..., None, :].to(after.dtype), after[..., None, :], shares.to(after.dtype))
 
 
-def holds(predicate: Predicate, latents: Float[Tensor, "*batch chunks latent"]) -> Bool[Tensor, "*batch chunks"]:
+def holds(predicate: Predicate, latents: Trajectory) -> Bool[Tensor, "*batch chunks"]:
     """Ask a user's predicate about one chunk of every trajectory at a time."""
     answers = [torch.as_tensor(predicate(step), device=latents.device) for step in latents.unbind(-2)]
     require(
@@ -121,7 +120,7 @@ class Tree:
         return len(self.parent)
 
     def path(self, node: int) -> list[int]:
-        """The nodes from depth 1 down to `node`."""
+        """Give the nodes from depth 1 down to `node`."""
         return [] if node < 0 else [*self.path(int(self.parent[node])), node]
 
 
@@ -143,16 +142,10 @@ def grow(
         require(total + len(events) <= MAX_NODES, f"The tree would pass {MAX_NODES:,} nodes. Lower k or the depth.")
         ood_score = torch.maximum(trace.ood_score[..., 0], inherited[:, None]).flatten()
         refused = events == UNCERTAIN
-        levels.append(
-            (
-                parents.repeat_interleave(k),
-                torch.full_like(events, level),
-                actions.flatten(0, 1),
-                trace.latents.flatten(0, 2).masked_fill(refused[:, None], torch.nan),
-                ood_score * ceiling,
-                trace.aleatoric.flatten().masked_fill(refused, torch.nan),
-            )
-        )
+        latents = trace.latents.flatten(0, 2).masked_fill(refused[:, None], torch.nan)
+        uncertainties = ood_score * ceiling, trace.aleatoric.flatten().masked_fill(refused, torch.nan)
+        places = parents.repeat_interleave(k), torch.full_like(events, level)
+        levels.append((*places, actions.flatten(0, 1), latents, *uncertainties))
         growing = (events == HORIZON) & (level < depth)
         stops.append(np.where(growing.cpu().numpy(), "", STOPS[events.cpu().numpy()]))
         if not growing.any():

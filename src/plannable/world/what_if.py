@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from plannable.data.observations import Observation
 from plannable.heads.uncertainty import Uncertainty
-from plannable.model.config import MAX_CHUNKS
 from plannable.model.dynamics import State
+from plannable.model.recipe import MAX_CHUNKS
 from plannable.runtime.errors import require
 from plannable.world.world_model import WorldModel
 
@@ -31,7 +31,7 @@ class WhatIf:
     futures: Mapping[str, Future]
 
     def image(self) -> Image.Image:
-        """A row for each sequence. Refused steps are faded and crossed out."""
+        """Give a row for each sequence. Refused steps are faded and crossed out."""
         columns = max(len(future.frames) for future in self.futures.values())
         sheet = Image.new("RGB", (columns * (TILE + GAP) - GAP, len(self.futures) * (TILE + LABEL + GAP)), "white")
         pen = ImageDraw.Draw(sheet)

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, UInt8
 from torch import Tensor
 
 from plannable.data.corpus import Corpus
-from plannable.data.modalities import text_to_rows
+from plannable.data.episode import text_to_rows
 from plannable.data.observations import Inputs, Observation
 from plannable.data.schema import Schema
 from plannable.heads.base import Head, Heads, fit_heads
@@ -22,10 +22,10 @@ from plannable.heads.memory import Memory, Recollection
 from plannable.heads.noise import Noise
 from plannable.heads.surprise import Surprise
 from plannable.heads.uncertainty import Uncertainty
-from plannable.model.actions import ActionCodec, as_tensor, check_broadcast, checked_actions
-from plannable.model.config import MAX_CHUNKS, ModelConfig
 from plannable.model.dynamics import State
-from plannable.model.latent_model import LatentModel
+from plannable.model.latent_model import ActionCodec, LatentModel, as_tensor, check_broadcast, checked_actions
+from plannable.model.layers import Chunks, Latent, Trajectory
+from plannable.model.recipe import MAX_CHUNKS, ModelConfig
 from plannable.runtime.errors import require, require_positive
 from plannable.world.rollouts import MAX_NODES, Forecast, Predicate, Propose, Rollout, Trace, Tree, grow
 
@@ -98,7 +98,7 @@ class WorldModel(LatentModel):
         return self.begin(latents.reshape(*batch, -1))
 
     def observe(self, state: State, actions: Any, observation: Observation) -> State:
-        """The state after one chunk of raw `actions` has led to `observation`."""
+        """Give the state after one chunk of raw `actions` has led to `observation`."""
         return self._extended(state, actions, observation, self.config.predictor.history)
 
     def _extended(self, state: State, actions: Any, observation: Observation, frames: int) -> State:
@@ -110,13 +110,13 @@ class WorldModel(LatentModel):
         )
         return state.after(chunks[..., 0, :], seen.latent, frames)
 
-    def chunks(self, actions: Any) -> Float[Tensor, "*batch chunks chunk"]:
-        """Raw actions as the predictor takes them."""
+    def chunks(self, actions: Any) -> Chunks:
+        """Give raw actions as the predictor takes them."""
         return self.codec.to_chunks(checked_actions(actions, self.codec.space, self.action_block).to(self.device))
 
     @torch.no_grad()
-    def anticipate(self, state: State, chunks: int = 5) -> Float[Tensor, "*batch chunks latent"]:
-        """What tended to follow in the passive episodes: a prediction under the null action."""
+    def anticipate(self, state: State, chunks: int = 5) -> Trajectory:
+        """Give what tended to follow in the passive episodes: a prediction under the null action."""
         require(self.config.predictor.null_action, "This model saw no passive episodes, so it needs actions.")
         require(0 < chunks <= MAX_CHUNKS, f"chunks must be 1 to {MAX_CHUNKS}, but is {chunks}.")
         return self.predict(state, state.summary.new_full((*state.batch, chunks, self.config.chunk), torch.nan))
@@ -169,21 +169,21 @@ class WorldModel(LatentModel):
         return grow(state, expand, depth, self.reaches(goal), constraint, self.ceiling)
 
     def surprise(self, state: State, actions: Any, observation: Observation) -> Float[Tensor, "*batch"]:
-        """Of seeing `observation` after one chunk: s means that one normal transition in 10ˢ misses by as much."""
+        """Score seeing `observation` after one chunk: s means that one normal transition in 10ˢ misses by as much."""
         return self.surprise_of(self._extended(state, actions, observation, self.config.predictor.history + 1))
 
-    def decode(self, latents: Float[Tensor, "*batch latent"]) -> Readings:
-        """The sensor readings that latents stand for, by modality."""
+    def decode(self, latents: Latent) -> Readings:
+        """Give the sensor readings that latents stand for, by modality."""
         return self._readings(self._decoder(latents))
 
     @torch.no_grad()
-    def draw(self, latents: Float[Tensor, "*batch latent"]) -> UInt8[np.ndarray, "*batch size size 3"]:
-        """The first camera's view of what latents stand for."""
+    def draw(self, latents: Latent) -> UInt8[np.ndarray, "*batch size size 3"]:
+        """Give the first camera's view of what latents stand for."""
         return self.heads[ImageDecoder](latents).cpu().numpy()
 
     @torch.no_grad()
     def forecast(self, state: State, actions: Any, level: float = 0.9, samples: int = 256, seed: int = 0) -> Forecast:
-        """Bands that hold the share `level` of each sensor's outcomes, after each chunk."""
+        """Give bands that hold the share `level` of each sensor's outcomes, after each chunk."""
         require(0 < level < 1 and samples >= 16, "level must lie between 0 and 1, and samples be at least 16.")
         decoder, noise, rollout = self._decoder, self.heads[Noise], self.rollout(state, actions)
         chunks, batch = self.chunks(actions)[..., :MAX_CHUNKS, :], rollout.latents.shape[:-2]
@@ -201,7 +201,7 @@ class WorldModel(LatentModel):
         return Forecast(self._readings(low), self._readings(median), self._readings(high), rollout)
 
     def similar(self, state: State, count: int = 5, chunks: int = 5) -> list[Recollection]:
-        """The most similar moments of `count` different remembered episodes, each with the `chunks` that followed."""
+        """Find the most similar moments of `count` different remembered episodes, with the `chunks` after each."""
         require_positive(count=count, chunks=chunks)
         require(not state.batch, "similar takes one state, with no batch axes.")
         return self.heads[Memory].similar(state.summary, count, chunks, self.action_block)
@@ -225,7 +225,7 @@ class WorldModel(LatentModel):
 
         return reaches
 
-    def is_near(self, latents: Float[Tensor, "*#batch latent"], goals: Tensor) -> Bool[Tensor, "*batch"]:
+    def is_near(self, latents: Latent, goals: Tensor) -> Bool[Tensor, "*batch"]:
         return (latents - goals).square().mean(-1) <= self.heads[Uncertainty].goal_radius
 
     def signal_ratios(self, state: State, chunks: Tensor, latents: Tensor) -> Float[Tensor, "*batch chunks signals"]:
@@ -242,12 +242,12 @@ class WorldModel(LatentModel):
         """
         return self.signal_ratios(state, chunks, latents)[..., 0 if observed else 1 :].amax(-1).cummax(-1).values
 
-    def unfamiliarity(self, latents: Float[Tensor, "*batch latent"]) -> Float[Tensor, "*batch"]:
+    def unfamiliarity(self, latents: Latent) -> Float[Tensor, "*batch"]:
         """Give the OOD score of encoded observations. Above 1, every rollout from them is refused."""
         uncertainty, actions = self.heads[Uncertainty], latents.new_zeros(*latents.shape[:-1], self.config.action_width)
         return uncertainty.remembered_gaps(self.heads[Memory], latents, actions)[..., 0] / uncertainty.ceiling
 
-    def trace(self, state: State, chunks: Float[Tensor, "*batch chunks chunk"], observed: bool = True) -> Trace:
+    def trace(self, state: State, chunks: Chunks, observed: bool = True) -> Trace:
         """Predict with both uncertainties. `observed` is false for a state that was itself predicted."""
         latents, noise = self.predict(state, chunks), self.heads[Noise]
         chunks, before = chunks.expand(*latents.shape[:-1], -1), state.path(latents)[..., :-1, :]

@@ -1,6 +1,7 @@
 """A user's own encoder and predictor, behind the interface of a world model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus, Data
-from plannable.data.modalities import rows_to_text
+from plannable.data.episode import rows_to_text
 from plannable.heads.base import Heads
-from plannable.model.actions import ActionCodec
-from plannable.model.config import MAX_HISTORY, ModelConfig, PredictorConfig
 from plannable.model.dynamics import Perturb
 from plannable.model.encoders.base import Encoder
+from plannable.model.latent_model import ActionCodec
+from plannable.model.recipe import MAX_HISTORY, ModelConfig, PredictorConfig
 from plannable.runtime.errors import require
 from plannable.world.world_model import WorldModel
 
@@ -29,7 +30,7 @@ Predict = Callable[
 def wrap(
     encode: Encode, predict: Predict, data: Data, *, action_block: int = 5, history: int = 1, device: str = "cpu"
 ) -> WorldModel:
-    """A model that can be audited. It takes its modalities and its actions' statistics from `data`."""
+    """Make a model that can be audited. It takes its modalities and its actions' statistics from `data`."""
     require(0 < history <= MAX_HISTORY and action_block > 0, f"history is 1 to {MAX_HISTORY}, and action_block from 1.")
     corpus = Corpus.open(data)
     require(corpus.is_active.any(), "The data has no actions, and a predictor needs them.")
@@ -39,15 +40,8 @@ def wrap(
     with torch.no_grad():
         example = encoder(*(torch.from_numpy(column.take(rows)).to(device) for column in corpus.observations.values()))
     modalities = {name: column.row_shape for name, column in corpus.observations.items()}
-    config = ModelConfig(
-        modalities,
-        corpus.action_space.width,
-        action_block,
-        example.shape[1],
-        predictor=PredictorConfig(history),
-        audio=audio,
-        text=text,
-    )
+    config = ModelConfig(modalities, corpus.action_space.width, action_block, example.shape[1], audio=audio, text=text)
+    config = replace(config, predictor=PredictorConfig(history))
     codec = ActionCodec.from_corpus(corpus, action_block)
     model = WorldModel(config, codec, encoder, _Predictor(predict, config, codec))
     model.schema, model.heads = corpus.schema, Heads(advice="A wrapped model plans with the cost 'latent' alone.")

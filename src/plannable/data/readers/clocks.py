@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from plannable.data.modalities import words
+from plannable.data.episode import words
 from plannable.data.readers.source import Source
 from plannable.runtime.errors import PlannableError, require
 
@@ -32,22 +32,10 @@ SHORTHAND = {"t", "dt", "ts", "when", "epoch", *UNITS} - {
 }  # which mark a clock only in a name with no other
 COUNTDOWN = {"left", "remaining", "until", "to", "budget"}  # such a time runs backwards by nature
 VAGUE = re.compile(r"(?i)(t|i|n|index|sample|row|count(er)?|unnamed: 0)([\W_]+id)?\W*")  # or a temperature, or a finger
-READINGS = {  # which may well rise steadily
-    *("x", "y", "z", "q", "pos", "position", "angle", "theta", "yaw", "joint", "state", "distance", "height", "depth"),
-    *(
-        "altitude",
-        "odometer",
-        "odom",
-        "wheel",
-        "encoder",
-        "speed",
-        "temp",
-        "temperature",
-        "battery",
-        "level",
-        "pressure",
-    ),
-}
+# These words mark a reading, which may well rise steadily.
+READINGS = {"x", "y", "z", "q", "pos", "position", "angle", "theta", "yaw", "joint", "state", "distance", "height"}
+READINGS |= {"depth", "altitude", "odometer", "odom", "wheel", "encoder", "speed", "battery", "level", "pressure"}
+READINGS |= {"temp", "temperature"}
 PROBED_EPISODES, FEWEST_TICKS = 4, 8
 
 Probes = Sequence[np.ndarray]
@@ -111,7 +99,7 @@ def find_clocks(source: Source, episodes: Sequence[int], chosen: str | None, tak
 
 
 def is_hinted(name: str) -> bool:
-    """Whether a name may be a clock's. `Ts` is how a temperature is spelt."""
+    """Say whether a name may be a clock's. `Ts` is how a temperature is spelt."""
     said = words(name)
     is_short = said and said <= SHORTHAND and not re.fullmatch("T[a-z]?", name)
     is_step = STEP.fullmatch(name) and not said & READINGS
@@ -139,7 +127,7 @@ def _role(name: str, probes: Probes, is_text: bool) -> Role | None:
 def _addend(
     source: Source, episodes: Sequence[int], time: str, probes: Probes, scalars: Sequence[str]
 ) -> tuple[str, float] | None:
-    """The nanoseconds that ROS logs beside the seconds, or the date that stands beside a time of day."""
+    """Give the nanoseconds that ROS logs beside the seconds, or the date that stands beside a time of day."""
     for name in scalars:
         if name != time and NANOSECONDS.sub(r"\2", name) == time:
             return name, 1e-9
@@ -165,7 +153,7 @@ def _probed(source: Source, episodes: Sequence[int], name: str) -> list[np.ndarr
 
 
 def _seconds(texts: np.ndarray, name: str) -> np.ndarray:
-    """Of dates and times in any usual spelling. Day and month are read in the order under which time jumps least."""
+    """Read dates and times in any usual spelling. Day and month are read in the order under which time jumps least."""
     import pyarrow as pa
 
     cells = pa.array(texts).cast(pa.string())
@@ -202,13 +190,13 @@ def _rising_share(probes: Probes) -> float:
 
 
 def _steady_share(probes: Probes, tolerance: float) -> float:
-    """Of the rows on which it changes by its usual amount, which no action then affects."""
+    """Give the share of the rows on which it changes by its usual amount, which no action then affects."""
     changes = _changes(probes)
     return float((np.abs(changes - np.median(changes)) < tolerance * abs(np.median(changes))).mean())
 
 
 def _counts(probes: Probes) -> bool:
-    """Whether it mostly goes by ones, or else numbers each row once."""
+    """Say whether it mostly goes by ones, or else numbers each row once."""
     return _goes_by_ones(probes) or all(len(np.unique(x)) == len(x) and not (x % 1).any() for x in probes)
 
 
@@ -218,12 +206,12 @@ def _goes_by_ones(probes: Probes) -> bool:
 
 
 def _since_1970(probes: Probes) -> float | None:
-    """The unit in which the values are dates of our time, if there is one."""
+    """Give the unit in which the values are dates of our time, if there is one."""
     return next((unit for unit in (1.0, 1e-3, 1e-6, 1e-9) if 5e8 < np.median(probes[0]) * unit < 5e9), None)
 
 
 def _unit(name: str, probes: Probes) -> float | None:
-    """From the name, or from the size of a date. A bare number is seconds only if rows come faster than one in 1."""
+    """Tell it from the name or a date's size. A bare number is seconds only if rows come faster than one in 1."""
     if named := words(name.replace("µ", "u")) & UNITS.keys():
         return UNITS[min(named)]
     if not probes:

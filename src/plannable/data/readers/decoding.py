@@ -1,7 +1,7 @@
-"""Frames and sound from a video file, a block at a time."""
+"""Decode videos, and read a folder of them as passive episodes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from plannable.data.episode import AUDIO_RATE, PIXELS
 from plannable.data.images import MAX_STORED_SIZE, fitted_size
-from plannable.data.modalities import AUDIO_RATE
-from plannable.data.readers.source import FRAMES_PER_BLOCK, reading
-from plannable.runtime.errors import require
+from plannable.data.readers.source import FRAMES_PER_BLOCK, Feature, Request, Source, files_within, reading
+from plannable.runtime.errors import PlannableError, require
 
 HEARD = AUDIO_RATE // 5  # samples before each frame that go with it, whatever the frame rate
 SAME_SHAPE = 0.03  # the share by which two aspect ratios may differ, since sizes are rounded
@@ -21,7 +21,7 @@ SLACK_SECONDS = 0.5  # by which a stream may end before its container says
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    """As an open file, and with no protocol allowed, so that a playlist cannot name other files or hosts."""
+    """Open it as an open file, and with no protocol allowed, so that a playlist cannot name other files or hosts."""
     import av
 
     with reading(path), path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
@@ -32,7 +32,7 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def frame_size(path: Path, like: tuple[int, int] | None = None) -> tuple[int, int]:
-    """At which its frames are stored: upright, and at most 224 px, or at the size `like` if that has their shape."""
+    """Give the stored size of its frames: upright and at most 224 px, or `like` if that has their shape."""
     with opened(path) as container:
         frame = next(container.decode(video=0))
         height, width = (frame.height, frame.width)[:: -1 if _turns(frame) % 2 else 1]
@@ -57,7 +57,7 @@ def all_frames(path: Path, size: tuple[int, int]) -> Iterator[np.ndarray]:
 
 
 def frames_at(path: Path, times: Float[np.ndarray, "frames"], size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """The frames that are shown at these of its `frame_times`, which must not go back."""
+    """Give the frames that are shown at these of its `frame_times`, which must not go back."""
     with opened(path) as container:
         stream = container.streams.video[0]
         if times[0] > SLACK_SECONDS:
@@ -66,7 +66,7 @@ def frames_at(path: Path, times: Float[np.ndarray, "frames"], size: tuple[int, i
 
 
 def sound(path: Path) -> Iterator[Float[np.ndarray, "frames heard"]]:
-    """For each frame, the mono samples that led up to it."""
+    """Give for each frame the mono samples that led up to it."""
     import av
 
     times = frame_times(path)
@@ -86,7 +86,7 @@ def sound(path: Path) -> Iterator[Float[np.ndarray, "frames heard"]]:
 
 
 def _whole(container: Any, path: Path) -> Iterator[Any]:
-    """Every frame. A decoder stops without a word where a file was cut, so compare with what its header promises."""
+    """Give every frame. A decoder stops silently where a file was cut, so compare with what its header promises."""
     stream, packets, end = container.streams.video[0], 0, 0.0
     for packet in container.demux():
         if packet.pts is not None:
@@ -136,3 +136,37 @@ def _blocks(frames: Iterator[Any], size: tuple[int, int]) -> Iterator[np.ndarray
             block, count = np.empty_like(block), 0
     if count:
         yield block[:count]
+
+
+SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".gif")
+AUDIO, TIME = "audio", "time"
+
+
+def recognises(path: Path) -> bool:
+    return bool(files_within(path, SUFFIXES))
+
+
+def open_source(request: Request) -> Source:
+    """All frames take the size of the first video that opens."""
+    files, size, audible = files_within(request.path, SUFFIXES), None, set()
+    for file in files:
+        with suppress(PlannableError), opened(file) as container:  # reading the episode reports it
+            size = size or frame_size(file)
+            audible |= {file} if container.streams.audio else set()
+    stored = size or frame_size(files[0])
+
+    def read(episode: int, name: str) -> Iterator[np.ndarray] | None:
+        file = files[episode]
+        if name == TIME:
+            return iter([frame_times(file)])
+        if name == AUDIO:
+            return sound(file) if file in audible else None
+        own = frame_size(file, stored)
+        require(
+            own == stored, f"its frames have the shape {own}, and would be squashed into the first video's {stored}."
+        )
+        return all_frames(file, stored)
+
+    features = {PIXELS: Feature("camera", (*stored, 3)), TIME: Feature("numbers")}
+    features |= {AUDIO: Feature("numbers", (HEARD,))} if audible else {}
+    return Source("Video", features, [None] * len(files), read, files.__getitem__, [AUDIO], clocks=[TIME])

@@ -79,7 +79,7 @@ def read_batches(path: Path, faults: dict[str, PlannableError]) -> Iterator[Any]
 
 
 def _find_header(path: Path) -> _Header:
-    """The first of the widest rows of names that a row with numbers follows, under any separator."""
+    """Give the first of the widest rows of names that a row with numbers follows, under any separator."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = list(itertools.islice(file, SAMPLED_LINES))

@@ -118,7 +118,7 @@ def _names_image_codecs(path: Path) -> bool:
 
 
 def _zip_prefix(path: Path) -> str | None:
-    """The folder within a zip that holds the store, since people often zip the folder itself."""
+    """Give the folder within a zip that holds the store, since people often zip the folder itself."""
     if not (path.is_file() and zipfile.is_zipfile(path)):
         return None
     with reading(path), zipfile.ZipFile(path) as archive:

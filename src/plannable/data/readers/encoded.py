@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from plannable.data.modalities import words
+from plannable.data.episode import words
 from plannable.data.readers.source import FRAMES_PER_BLOCK, Feature
 from plannable.runtime.errors import require
 
@@ -31,7 +31,7 @@ def _decoded(file: Any) -> np.ndarray:
 
 
 def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
-    """Numbers, nested lists of numbers, text, or encoded images. A null number becomes NaN."""
+    """Read numbers, nested lists of numbers, text, or encoded images. A null number becomes NaN."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -65,7 +65,7 @@ def arrow_blocks(column: Any, name: str) -> Iterator[np.ndarray]:
 
 
 def arrow_features(first_row: Any) -> dict[str, Feature]:
-    """Of the columns that could be used: days, maps and the like are left out."""
+    """Describe the columns that could be used: days, maps and the like are left out."""
     import pyarrow as pa
 
     features: dict[str, Feature] = {}

@@ -23,7 +23,7 @@ def recognises(path: Path) -> bool:
 
 
 def open_file(path: Path) -> Any:
-    """An HDF5 file, unless it draws on other files."""
+    """Open an HDF5 file, unless it draws on other files."""
     import h5py
     import hdf5plugin  # noqa: F401  (registers Blosc)
 

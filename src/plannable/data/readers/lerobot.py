@@ -147,7 +147,7 @@ class _Log:
             yield from self._column(row, name)
 
     def _paired(self, row: Record, camera: str, path: Path) -> Float[np.ndarray, "rows"]:
-        """The time of each row's frame.
+        """Give the time of each row's frame.
 
         Timestamps are often the wall clock, so with one frame a row they are ignored. Otherwise they count only if they
         are times of frames and reach the end of the span, since rows that were cut and re-zeroed could lie anywhere.
@@ -180,7 +180,7 @@ class _Log:
         return start, row.get(f"videos/{camera}/to_timestamp") or start + row["length"] / self.fps
 
     def _find_rivals(self, camera: str) -> dict[int, int]:
-        """For each episode whose span of a video overlaps another's, that other."""
+        """Find for each episode whose span of a video overlaps another's, that other."""
         with reading(self.folder / INFO):
             files = {index: self._spellings("video_path", row, camera)[0] for index, row in self.episodes.items()}
             spans = sorted((files[index], *self._span(row, camera), index) for index, row in self.episodes.items())
@@ -209,14 +209,14 @@ class _Log:
                     yield from map(json.loads, filter(str.strip, path.read_text("utf-8-sig").split("\n")))
 
     def _numbers(self, row: Record, camera: str) -> dict[str, int]:
-        """Under the names of both versions, since converters mix their templates."""
+        """Give them under the names of both versions, since converters mix their templates."""
         index, prefix = row["episode_index"], f"videos/{camera}" if camera else "data"
         chunk = row.get(f"{prefix}/chunk_index", index // (self.info.get("chunks_size") or 1000))
         file = row.get(f"{prefix}/file_index", index)
         return {"chunk_index": chunk, "file_index": file, "episode_chunk": chunk, "episode_index": index}
 
     def _spellings(self, template: str, row: Record, camera: str) -> list[str]:
-        """The path that the template gives, and the same with the folder `video` for `videos` or the reverse."""
+        """Give the path that the template gives, and the same with the folder `video` for `videos` or the reverse."""
         numbers, text = self._numbers(row, camera), self.info.get(template) or "{video_key}/{chunk_index}/{file_index}"
         try:
             path = text.format(video_key=camera, **numbers)
@@ -262,7 +262,7 @@ class _Log:
                 yield from arrow_blocks(self._groups(path, name, first, last).take(rows - edges[first]), name)
 
     def _read_owners(self, path: Path) -> tuple[Any, np.ndarray, np.ndarray]:
-        """The file, the episode of each row, and the first row of each row group."""
+        """Give the file, the episode of each row, and the first row of each row group."""
         import pyarrow.parquet as pq
 
         file = pq.ParquetFile(path)

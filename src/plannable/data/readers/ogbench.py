@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from plannable.data.column import BLOCK_BYTES
 from plannable.data.readers.source import Feature, Request, Source, reading
+from plannable.data.store import BLOCK_BYTES
 from plannable.runtime.errors import require
 
 ENDS = "terminals"

@@ -9,19 +9,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from plannable.data.readers import diffusion_policy, hdf5, lance, lerobot, minari, ogbench, tables, videos
+from plannable.data.readers import decoding, diffusion_policy, hdf5, lance, lerobot, minari, ogbench, tables
 from plannable.data.readers.source import Request, Source, reading
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import StrPath, read_json
 from plannable.runtime.hub import NoRevision, NotOnHub, Repository, is_hub_name
 
 DATASETS = (lerobot, minari, diffusion_policy, lance, hdf5, ogbench)
-LOOSE_FILES = (videos, tables)
+LOOSE_FILES = (decoding, tables)
 CHECKPOINT_CONFIG, CHECKPOINT_WEIGHTS = "config.json", "weights.pt"
 
 
 def is_checkpoint(source: StrPath) -> bool:
-    """A LeWM checkpoint's folder or file of weights, or a name on the hub that is no LeRobot dataset."""
+    """Recognise a LeWM checkpoint's folder or file of weights, or a name on the hub that is no LeRobot dataset."""
     if is_hub_name(source):
         try:
             return not Repository.named(source, "dataset").file(lerobot.INFO)
@@ -35,7 +35,7 @@ def is_checkpoint(source: StrPath) -> bool:
 
 
 def checkpoint_weights(path: Path) -> Path | None:
-    """The file itself, or in a folder the final weights, or else those of the last epoch."""
+    """Give the file itself, or in a folder the final weights, or else those of the last epoch."""
     if path.is_file():
         return path if path.suffix == ".pt" else None
     epochs = {int(n[1]): file for file in path.glob("*.pt") if (n := re.fullmatch(r"weights_epoch_(\d+)", file.stem))}
@@ -64,7 +64,7 @@ def open_source(
 
 
 def _metadata(repository: Repository) -> Path:
-    """The metadata at the tag of the dataset's version, which LeRobot itself reads, if there is such a tag."""
+    """Give the metadata at the tag of the dataset's version, which LeRobot itself reads, if there is such a tag."""
     if repository.revision is None:
         tagged = replace(repository, revision=str(read_json(repository.file(lerobot.INFO)).get("codebase_version")))
         with suppress(NotOnHub):

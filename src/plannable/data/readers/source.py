@@ -11,10 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from plannable.data.column import BLOCK_BYTES
-from plannable.data.episode import ActionSpace
-from plannable.data.modalities import words
+from plannable.data.episode import ActionSpace, words
 from plannable.data.schema import Schema
+from plannable.data.store import BLOCK_BYTES
 from plannable.runtime.errors import PlannableError, require
 
 FRAMES_PER_BLOCK = 32  # that a decoder hands over at once
@@ -111,7 +110,7 @@ def damage_to(path: Path) -> Iterator[None]:
 
 
 def inside(folder: Path, relative: str) -> Path:
-    """A path that a dataset's metadata names.
+    """Check a path that a dataset's metadata names.
 
     In the hub's cache, files link to the repository's or the cache's blobs.
     """
@@ -126,7 +125,7 @@ def inside(folder: Path, relative: str) -> Path:
 
 
 def array_blocks(array: Any, start: int, stop: int, path: Path) -> Iterator[np.ndarray]:
-    """Rows of an HDF5 or Zarr array."""
+    """Give rows of an HDF5 or Zarr array."""
     rows = max(1, BLOCK_BYTES // max(1, array.dtype.itemsize * int(np.prod(array.shape[1:]))))
     with damage_to(path):
         for first in range(start, stop, rows):
@@ -134,7 +133,7 @@ def array_blocks(array: Any, start: int, stop: int, path: Path) -> Iterator[np.n
 
 
 def files_within(path: Path, suffixes: Sequence[str]) -> list[Path]:
-    """The file itself or those under the folder, but no hidden ones. "take2" comes before "take10"."""
+    """Give the file itself or those under the folder, but no hidden ones. "take2" comes before "take10"."""
     found = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file() and _is_shown(file, path)]
     wanted = [file for file in found if file.suffix.lower() in suffixes]
     return sorted(wanted, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))

@@ -72,7 +72,7 @@ def open_source(request: Request) -> Source:
 
 
 def _tables(files: list[Path], scratch: Path) -> Iterator[tuple[Path, Any, Faults]]:
-    """Each file's table, or its error. They share one mapping, which has no name and lies in no folder to remove."""
+    """Give each file's table, or its error. They share one mapping, with no name and in no folder to remove."""
     import pyarrow as pa
 
     copies: list[tuple[Path, slice | PlannableError, Faults]] = []
@@ -106,7 +106,7 @@ def _copy(file: Path, spool: IO[bytes], faults: Faults) -> None:
 
 
 def _episodes(file: Path, table: Any, faults: Faults, columns: str | None) -> list[_Part]:
-    """In the order of their first rows."""
+    """Give them in the order of their first rows."""
     names = table.column_names
     wanted = [name.strip().lower() for name in (columns or "").split(",")]
     matching = [name for name in names if (name.lower() in wanted if columns else EPISODE.fullmatch(name))]
@@ -144,7 +144,7 @@ def _episodes(file: Path, table: Any, faults: Faults, columns: str | None) -> li
 
 
 def _is_switch(table: Any, name: str, labels: list[str]) -> bool:
-    """Whether a column `run` goes on and off within the episodes of the other labels, which lie in blocks."""
+    """Say whether a column `run` goes on and off within the episodes of the other labels, which lie in blocks."""
 
     def is_in_blocks(names: list[str]) -> bool:
         edges = np.any([(x := table[name].to_numpy())[1:] != x[:-1] for name in names], 0)
@@ -155,7 +155,7 @@ def _is_switch(table: Any, name: str, labels: list[str]) -> bool:
 
 
 def _likely_label(table: Any) -> str | None:
-    """A column that divides the rows into blocks, between which some other column jumps as never within them."""
+    """Give a column that divides the rows into blocks, between which some other column jumps as never within them."""
     import pyarrow as pa
     import pyarrow.compute as pc
 

@@ -10,19 +10,8 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from numpy.lib.stride_tricks import sliding_window_view
 
-from plannable.envs.pusht.physics import (
-    AGENT_RADIUS,
-    CENTRE,
-    EXTENT,
-    SIZE,
-    WALL_HIGH,
-    WALL_LOW,
-    WALL_RADIUS,
-    Points,
-    Poses,
-    block_distance,
-    to_world,
-)
+from plannable.envs.pusht import physics
+from plannable.envs.pusht.physics import AGENT_RADIUS, CENTRE, EXTENT, SIZE, Points, Poses, block_distance, to_world
 from plannable.envs.simulator import States
 
 WALLS, TARGET, BLOCK, AGENT = (211, 211, 211), (144, 238, 144), (135, 154, 174), (72, 116, 241)
@@ -42,8 +31,9 @@ def draw(states: States, size: int) -> UInt8[np.ndarray, "n size size 3"]:
 def _background(size: int) -> UInt8[np.ndarray, "1 size size 3"]:
     centres = (np.arange(size) + 0.5) * SIZE / size
     line = sum(
-        _cover((wall - WALL_RADIUS - centres) * size / SIZE) - _cover((wall + WALL_RADIUS - centres) * size / SIZE)
-        for wall in (WALL_LOW, WALL_HIGH)
+        _cover((wall - physics.WALL_RADIUS - centres) * size / SIZE)
+        - _cover((wall + physics.WALL_RADIUS - centres) * size / SIZE)
+        for wall in (physics.WALL_LOW, physics.WALL_HIGH)
     )
     frame = np.rint(255 + np.maximum.outer(line, line)[None, ..., None] * (np.array(WALLS) - 255)).astype(np.uint8)
     _paint_block(frame, TARGET_POSE, TARGET)
@@ -60,7 +50,7 @@ def _paint_block(frames: np.ndarray, poses: Poses, colour: tuple[int, int, int])
 def _crops(
     centres: Points, extent: float, size: int
 ) -> tuple[np.ndarray, Float[np.ndarray, "n 1 side"], Float[np.ndarray, "n side 1"]]:
-    """The first pixel of a square around each centre, and the world coordinates of its columns and rows."""
+    """Give the first pixel of a square around each centre, and the world coordinates of its columns and rows."""
     side = min(size, math.ceil(2 * extent * size / SIZE) + 3)
     corners = np.clip(np.rint(centres * size / SIZE - side / 2), 0, size - side).astype(int)
     axes = ((corners[..., None] + np.arange(side) + 0.5) * SIZE / size).astype(np.float32)
@@ -80,6 +70,6 @@ def _paint(
 
 
 def _cover(pixels: np.ndarray) -> np.ndarray:
-    """How much of a triangular filter lies inside an edge that is this many pixels away."""
+    """Say how much of a triangular filter lies inside an edge that is this many pixels away."""
     t = np.clip(pixels, -1, 1)
     return 0.5 - t + 0.5 * t * np.abs(t)

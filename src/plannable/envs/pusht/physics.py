@@ -36,7 +36,7 @@ def to_block(points: Points, poses: Poses) -> Points:
 
 
 def block_distance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """From points in the block's frame to its outline, negative inside. Beyond a corner it falls short."""
+    """Measure from points in the block's frame to its outline, negative inside. Beyond a corner it falls short."""
     across = np.abs(x)
     bar = np.maximum(across - BAR[0], y - BAR[2])
     return np.maximum(np.minimum(bar, np.maximum(across - STEM[0], y - STEM[2])), -y)

@@ -1,7 +1,6 @@
 """Encode the sound that goes with a frame, from its log-mel spectrogram."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,16 +8,16 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from plannable.data.modalities import AUDIO_RATE
+from plannable.data.episode import AUDIO_RATE
 from plannable.model.encoders.base import Shape
 from plannable.model.encoders.sensors import VectorEncoder
+from plannable.model.recipe import Options
 
 
 class AudioEncoder(VectorEncoder):
     name = "log_mel"
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         features: int = 128
         window: int = 512  # samples
         hop: int = 160
@@ -35,19 +34,9 @@ class AudioEncoder(VectorEncoder):
 
 def log_mel(samples: Float[Tensor, "n samples"], settings: AudioEncoder.Settings) -> Float[Tensor, "n features"]:
     with torch.autocast("cpu", enabled=False):
-        spectrum = torch.stft(
-            samples,
-            settings.window,
-            settings.hop,
-            window=torch.hann_window(settings.window),
-            pad_mode="constant",
-            return_complex=True,
-        )
-        power = (
-            _filters(settings.window, settings.bands)
-            @ (spectrum.real.square() + spectrum.imag.square())
-            / settings.window
-        )
+        size, window = settings.window, torch.hann_window(settings.window)
+        spectrum = torch.stft(samples, size, settings.hop, window=window, pad_mode="constant", return_complex=True)
+        power = _filters(size, settings.bands) @ (spectrum.real.square() + spectrum.imag.square()) / size
         return (F.adaptive_avg_pool1d(power, settings.slices) + settings.floor).log().flatten(1)
 
 

@@ -4,7 +4,6 @@ A missing modality's features are filled in from the others', so its latent lies
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
 from plannable.data.images import resize
-from plannable.model.config import ModelConfig
 from plannable.model.layers import Projector, mlp
-from plannable.model.recipe import ENCODERS, Recipe, Registry, changed
+from plannable.model.recipe import ENCODERS, ModelConfig, Options, Recipe, Registry, changed
 
 Present = Bool[Tensor, "n modalities"]
 Shape = tuple[int, ...]
@@ -32,8 +30,7 @@ class Encoder(nn.Module):
     is_heavy: ClassVar[bool] = False  # whether it is worth running in bfloat16
     features: int
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         """Its fields are saved with the model."""
 
     def __init_subclass__(cls) -> None:
@@ -144,12 +141,12 @@ class ObservationEncoder(nn.Module):
         return self.projector(features).float()
 
     def fill(self, features: Float[Tensor, "n features"], present: Present) -> Float[Tensor, "n features"]:
-        """What the modalities that are present say of all the features."""
+        """Give what the modalities that are present say of all the features."""
         assert self.filler is not None
         return self.filler(torch.cat([features * present[:, self.owners], present], -1))
 
 
 def some_of(present: Present) -> Present:
-    """A random subset of each row's modalities, never an empty one."""
+    """Give a random subset of each row's modalities, never an empty one."""
     draws = torch.rand_like(present, dtype=torch.float32) * present
     return present & ((draws > 0.75) | (draws == draws.amax(1, keepdim=True)))

@@ -1,7 +1,7 @@
 """The default encoder of images: a few convolutions over what differs from the usual frame."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,9 @@ from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
-from plannable.model.config import ModelConfig
 from plannable.model.encoders.base import ImageEncoder, Shape
 from plannable.model.layers import mlp
-from plannable.model.recipe import Recipe
+from plannable.model.recipe import ModelConfig, Options, Recipe
 
 
 class Foreground(nn.Module):
@@ -60,8 +59,7 @@ class ConvEncoder(ImageEncoder):
     name = "conv"
     places: Tensor
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         size: int | None = None  # pixels a side. None takes the data's own, up to `largest`
         largest: int = 64
         channels: int | None = None  # None takes an eighth of the predictor's width, and at least 32

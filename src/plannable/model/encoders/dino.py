@@ -1,7 +1,6 @@
 """A frozen DINOv2 (Oquab et al., 2024), whose patch features are pooled to a coarse grid. All of it is preparation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +17,6 @@ from plannable.runtime.hub import Repository
 class DinoEncoder(ViTEncoder):
     name = "dino"
 
-    @dataclass(frozen=True)
     class Settings(ViTEncoder.Settings):
         size: int = 112
         width: int = 384

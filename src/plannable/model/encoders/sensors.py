@@ -1,7 +1,7 @@
 """An MLP over standardised vectors, which encodes sensors and is the base of the audio and text encoders."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
-from plannable.model.config import ModelConfig
 from plannable.model.encoders.base import Encoder, Shape
 from plannable.model.layers import Standardise, mlp
-from plannable.model.recipe import Recipe
+from plannable.model.recipe import ModelConfig, Options, Recipe
 
 
 class VectorEncoder(Encoder):
@@ -34,8 +33,7 @@ class VectorEncoder(Encoder):
 class SensorEncoder(VectorEncoder):
     name = "mlp"
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         features: int = 128
         offset: tuple[float, ...] = ()  # taken off readings that are too large for float32
 

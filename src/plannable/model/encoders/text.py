@@ -1,7 +1,7 @@
 """Encode text with a frozen sentence encoder (Reimers and Gurevych, 2019), from the Hugging Face hub or a folder."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from plannable.data.corpus import Corpus
-from plannable.data.modalities import rows_to_text
+from plannable.data.episode import rows_to_text
 from plannable.model.encoders.base import Shape
 from plannable.model.encoders.sensors import VectorEncoder
-from plannable.model.recipe import SENTENCE_ENCODER, Recipe
+from plannable.model.recipe import SENTENCE_ENCODER, Options, Recipe
 from plannable.runtime.errors import PlannableError, optional_import
 
 
@@ -22,8 +22,7 @@ class TextEncoder(VectorEncoder):
 
     name = "sentence"
 
-    @dataclass(frozen=True)
-    class Settings:
+    class Settings(Options):
         features: int = 128
         weights: str = SENTENCE_ENCODER
         width: int = 384  # of its embeddings

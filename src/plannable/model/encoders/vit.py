@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from plannable.data.corpus import Corpus
 from plannable.model.encoders.base import ImageEncoder, Shape
 from plannable.model.layers import patches
-from plannable.model.recipe import Recipe
+from plannable.model.recipe import Options, Recipe
 from plannable.runtime.errors import require
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -32,8 +31,7 @@ BLOCK_PARTS = {  # as transformers 4, transformers 5 and DINOv2 spell them
 LAYER_SCALES = {"layer_scale1": "out", "layer_scale2": "contract"}
 
 
-@dataclass(frozen=True)
-class ViTConfig:
+class ViTConfig(Options):
     """The defaults are LeWM's ViT-tiny."""
 
     size: int = 224  # pixels a side
@@ -120,7 +118,6 @@ class ViT(nn.Module):
 class ViTEncoder(ImageEncoder):
     name, is_heavy = "vit", True
 
-    @dataclass(frozen=True)
     class Settings(ViTConfig):
         pass
 

@@ -154,7 +154,7 @@ def test_every_objective_keeps_to_its_device(trained, monkeypatch):
         *(objective.requires_grad_() for objective in of_heads),
         rollouts,
         mixed,
-        imagination._Practice(model.heads[ActionPrior].requires_grad_(), lessons),
+        imagination._Practice(model.heads[ActionPrior].requires_grad_(), lessons, 8),
         repair._Realign(lambda z: -z, points),
         repair._Refit(lambda z: -z, points, model, "reach"),
     ]:

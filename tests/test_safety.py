@@ -157,14 +157,19 @@ def test_with_no_known_target_a_faulty_sensor_gives_no_command(servo_model, make
 
 
 @servo
-def test_a_robot_refuses_what_contradicts_its_model(servo_model, room_model, tmp_path):
-    with Fleet(servo_model, tmp_path / "a") as absolute, Fleet(room_model, tmp_path / "b") as relative:
-        for fleet, options, cause in (
-            (absolute, {"actions": "relative"}, "are absolute, not relative"),
-            (absolute, {"rate": 10}, "30 Hz, so at 10 Hz"),
-            (relative, {"rate": 30, "actions": "absolute"}, "are relative, not absolute"),
-            (relative, {}, "pass rate="),
+def test_a_robot_refuses_what_contradicts_an_absolute_model(servo_model, tmp_path):
+    with Fleet(servo_model, tmp_path) as fleet:
+        for options, cause in (
+            ({"actions": "relative"}, "are absolute, not relative"),
+            ({"rate": 10}, "30 Hz, so at 10 Hz"),
         ):
+            with pytest.raises(PlannableError, match=cause):
+                RobotAgent(fleet, **options)
+
+
+def test_a_robot_refuses_what_contradicts_a_relative_model(room_model, tmp_path):
+    with Fleet(room_model, tmp_path) as fleet:
+        for options, cause in (({"rate": 30, "actions": "absolute"}, "are relative, not absolute"), ({}, "pass rate=")):
             with pytest.raises(PlannableError, match=cause):
                 RobotAgent(fleet, **options)
 
@@ -248,6 +253,24 @@ def test_mild_doubt_does_not_freeze_an_agent(room_model, make_agent):
     path, statuses = drive(agent, (60, 190), (60, 60), 45)
     assert statuses.count("uncertain") > 20
     assert np.linalg.norm(path - (60, 60), axis=1).min() < 16
+
+
+def test_where_every_choice_moves_the_robot_there_is_no_hold(tmp_path, rng):
+    moves = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1], [0, 0]])
+
+    def rest(choices):
+        logs = [rng.integers(choices, size=30) for _ in range(8)]
+        episodes = [plannable.Episode({"at": moves[np.r_[4, x]].cumsum(0)}, x[:, None]) for x in logs]
+        (dimension,) = plannable.write_dataset(episodes, tmp_path / str(choices)).schema.actions
+        return dimension.can_rest and dimension.rest
+
+    assert (rest(5), rest(4)) == (4, False)
+    model = plannable.train(tmp_path / "4", tmp_path / "model", plannable.TrainConfig(steps=2, batch=8), device="cpu")
+    (agent := Agent(model)).reset([1.0, 1.0])
+    with pytest.raises(PlannableError, match="rest="):
+        agent.act([np.nan, 0.0])
+    (agent := Agent(model, rest=2)).reset([1.0, 1.0])
+    assert agent.act([np.nan, 0.0]) == 2
 
 
 def test_the_ledger_holds_what_really_ran(room_model, make_agent):

@@ -104,17 +104,16 @@ def _chosen(condition: Tensor, first: State, second: State) -> State:
     return first.map(lambda ours, theirs: ours.where(condition[:, None, None], theirs), second)
 
 
-ENVIRONMENTS, BATCH = 512, 512
 TEACHER = Strategy(CEM(32, 2, 6, horizon=6, spread=0.3), proposals=32)  # it keeps near the data, where the model holds
 
 
 class _Practice(Objective):
-    def __init__(self, prior: ActionPrior, lessons: list[Tensor]) -> None:
+    def __init__(self, prior: ActionPrior, lessons: list[Tensor], batch: int) -> None:
         super().__init__()
-        self.prior, self.lessons = prior, lessons
+        self.prior, self.lessons, self.batch = prior, lessons, batch
 
     def forward(self) -> Losses:
-        rows = torch.randint(len(self.lessons[0]), (BATCH,), device=self.lessons[0].device)
+        rows = torch.randint(len(self.lessons[0]), (self.batch,), device=self.lessons[0].device)
         latents, goals, steps, chunks = (x[rows] for x in self.lessons)
         allowed = steps * (1 + (Strategy.patience - 1) * torch.rand_like(steps))  # as a proposal may ask
         return {"likelihood": self.prior.negative_log_likelihood(latents, goals, allowed, chunks).mean()}
@@ -131,7 +130,7 @@ def practise(
 ) -> WorldModel:
     """Make a copy whose action prior has learned what the planner does in imagination. Refused chunks teach nothing."""
     require_positive(transitions=transitions, steps=steps)
-    env = ImaginedEnv(model, min(ENVIRONMENTS, transitions))
+    env = ImaginedEnv(model, min(model.recipe.updating.practice_batch, transitions))
     teacher = LocalPolicy(model, planner=planner, cautious=False, seed=seed)
     lessons = []
     idle = np.zeros(env.num_envs, bool)
@@ -150,5 +149,6 @@ def practise(
     require(len(columns[0]), "The model refused every imagined chunk. Run `plannable audit` on it.")
     prior = copy.deepcopy(model.heads[ActionPrior]).requires_grad_()
     with torch.random.fork_rng([]):
-        Trainer(_Practice(prior, columns), 2e-3, 0.01, seed).finish(Budget(steps), "practise", progress)
+        objective = _Practice(prior, columns, model.recipe.updating.practice_batch)
+        Trainer(objective, 2e-3, 0.01, seed).finish(Budget(steps), "practise", progress)
     return model.fork(model.heads.plus(prior.requires_grad_(False)))

@@ -108,6 +108,7 @@ class Training(Options):
     weight_decay: float = 0.01
     weights: Mapping[str, float] = field(default_factory=lambda: {"sigreg": 0.09, "fill": 0.1})  # of the named losses
     directions: int = 64  # of SIGReg
+    quadrature: tuple[int, float] = (17, 3.0)  # the knots of SIGReg's integral, and how far they reach
     rollout: int = 0  # chunks of the rollout loss while the encoder trains
     stop_gradient: bool = False
     shift: int | None = None  # in pixels. None takes `small_shift` below `small_dataset` frames, and otherwise 0
@@ -203,6 +204,7 @@ class Updating(Options):
     harm: float = 1.5  # and the most on any one contributor's, or on old data that still holds
     learned: float = 0.25  # of the error of "nothing changes", where old data is superseded
     lost_goals: float = 0.15
+    practice_batch: int = 512  # of `practise`, in imagined environments and in training
 
 
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

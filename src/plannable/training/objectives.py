@@ -84,7 +84,7 @@ class LeWMObjective(JointObjective):
 
     def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
         directions = random_directions(latents.shape[-1], self.settings.directions, latents.device)
-        return {"sigreg": sigreg(latents, directions)}
+        return {"sigreg": sigreg(latents, directions, *self.settings.quadrature)}
 
 
 class PLDMObjective(JointObjective):
@@ -109,22 +109,24 @@ def _mean_where(values: Tensor, counted: Tensor) -> Float[Tensor, ""]:
     return (values * counted).mean() / global_mean(counted.float().mean()).clamp_min(1e-6)
 
 
-KNOTS, REACH = 17, 3.0
-
-
 def random_directions(latent: int, count: int, device: torch.device) -> Float[Tensor, "latent count"]:
     return from_first_rank(F.normalize(torch.randn(latent, count, device=device), dim=0))
 
 
-def sigreg(latents: Float[Tensor, "n frames latent"], directions: Float[Tensor, "latent count"]) -> Float[Tensor, ""]:
+def sigreg(
+    latents: Float[Tensor, "n frames latent"],
+    directions: Float[Tensor, "latent count"],
+    knots: int = 17,
+    reach: float = 3.0,
+) -> Float[Tensor, ""]:
     """SIGReg (Balestriero and LeCun, 2025) is the mean Epps–Pulley distance of random projections from N(0, 1)."""
-    t = torch.linspace(0, REACH, KNOTS, device=latents.device)[1:]  # at t = 0 the distance is zero
+    t = torch.linspace(0, reach, knots, device=latents.device)[1:]  # at t = 0 the distance is zero
     gaussian = torch.exp(-t.square() / 2)
     with torch.autocast(latents.device.type, enabled=False):
         phases = (latents.float() @ directions)[..., None] * t
         real, imaginary = global_mean(torch.stack([phases.cos().mean(0), phases.sin().mean(0)]))
         distance = ((real - gaussian).square() + imaginary.square()) * gaussian
-    trapezoid = (distance.sum(-1) - distance[..., -1] / 2) * REACH / (KNOTS - 1)
+    trapezoid = (distance.sum(-1) - distance[..., -1] / 2) * reach / (knots - 1)
     return 2 * trapezoid.mean() * len(latents) * world_size()
 
 

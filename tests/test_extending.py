@@ -121,6 +121,10 @@ def test_the_saved_recipe_rules_and_can_be_changed(folder, tmp_path, cli):
         ("training.batch=many", "'training.batch' cannot be 'many'"),
         ("training.batch=2.5", "'training.batch' cannot be 2.5"),
         ("training.batch=null", "'training.batch' cannot be None"),
+        ("encoders.plaec.name=fourier", "there are only"),
+        ("training.weights.sigerg=1", "no loss 'sigerg'"),
+        ("heads.trm=false", "'heads' cannot be"),
+        ("safety.freeze=[10]", "'safety.freeze' cannot be"),
         ("training.batch", "SECTION.NAME=VALUE"),
     ],
 )

@@ -30,17 +30,9 @@ Verdict = Literal["fail", "warn", "pass", "skipped"]
 Evidence = Literal["measured", "conditional", "undecidable"]
 
 VERDICTS = ("fail", "warn", "pass", "skipped")
-CAUSES = (  # a fault makes those after it look bad too, so the first is the one to mend
-    "collapsed encoder",
-    "twisted hand-off",
-    "shifted actions",
-    "unexcited actions",
-    "ignored actions",
-    "ill-conditioned rollout",
-    "changed predictor",
-    "poor prediction",
-    "misranking cost",
-)
+# A fault makes those after it look bad too, so the first is the one to mend.
+CAUSES = ["collapsed encoder", "twisted hand-off", "shifted actions", "unexcited actions", "ignored actions"]
+CAUSES += ["ill-conditioned rollout", "changed predictor", "poor prediction", "misranking cost"]
 
 
 @dataclass(frozen=True)

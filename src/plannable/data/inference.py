@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -46,14 +47,12 @@ def _sampled(episodes: Sequence[Episode]) -> list[Episode]:
     """Give the beginnings of episodes from all over the data."""
     chosen = episodes[:: -(-len(episodes) // SAMPLED_EPISODES) or 1]
     steps = SAMPLED_STEPS // max(len(chosen), 1) + 100
-    return [
-        Episode(
-            {name: values[: steps + 1] for name, values in each.observations.items()},
-            None if each.actions is None else each.actions[:steps],
-            None if each.state is None else each.state[: steps + 1],
-        )
-        for each in chosen
-    ]
+
+    def cut(values: Any, rows: int) -> Any:
+        return None if values is None else values[:rows]
+
+    seen = ({name: x[: steps + 1] for name, x in each.observations.items()} for each in chosen)
+    return [Episode(own, cut(x.actions, steps), cut(x.state, steps + 1)) for own, x in zip(seen, chosen, strict=True)]
 
 
 def _groups(arrays: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

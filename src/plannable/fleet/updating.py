@@ -69,7 +69,8 @@ def update(
         candidate = base.fork()
         candidate.predictor = copy.deepcopy(base.predictor).requires_grad_()
         mixed = _Mixed(candidate, data, old)
-        Trainer(mixed, 1e-3, 0.01, 0, base.recipe.optimiser).finish(Budget(steps), "update predictor", progress)
+        rate, decay = base.recipe.updating.learning_rate, base.recipe.updating.weight_decay
+        Trainer(mixed, rate, decay, 0, base.recipe.optimiser).finish(Budget(steps), "update predictor", progress)
         candidate.eval().requires_grad_(False)
         checks = _prediction_checks(candidate, current, partition, data, old_held)
         if all(check.passed for check in checks):

@@ -47,7 +47,7 @@ class Head(nn.Module):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            REGISTERED[cls.name] = cls
+            REGISTERED.add(cls.name, cls)
 
     def __init__(self, settings: Any, **shape: Any) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from types import UnionType
-from typing import Any, TypeVar, cast, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform, get_args, get_origin
 
 from plannable.data.episode import Kind, is_image
 from plannable.runtime.errors import PlannableError, require
@@ -186,6 +186,7 @@ class Safety(Options):
     far_share: float = 0.2  # if the distance is also this share of the latents' variance.
     margin: float = 2.0  # logged ranges by which a reading may lie outside its own
     dimmest: float = 0.2  # of the least logged contrast
+    noisiest: float = 0.15  # A picture whose neighbouring pixels correlate less is noise.
     lead: float = 1.25  # of the largest logged distance from a target to its sensor
     freeze: tuple[int, int] = (10, 25)  # steps. Between these, it takes twice the longest logged repeat of a reading
 
@@ -200,6 +201,8 @@ class Updating(Options):
     held_out_of: int = 5  # One in so many stretches of an episode is held out,
     stretch: int = 64  # each of so many chunks.
     batch: int = 128
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.01
     gain: float = 0.9  # the most that a candidate's error may be, over the present model's, on all reported transitions
     harm: float = 1.5  # and the most on any one contributor's, or on old data that still holds
     learned: float = 0.25  # of the error of "nothing changes", where old data is superseded
@@ -267,14 +270,19 @@ def changed(settings: T, changes: Any, path: str = "") -> T:
     types = {each.name: each.type for each in fields(settings)}
     for name, value in new.items():
         require(name in known, f"There is no setting '{f'{path}.{name}'[1:]}'. Choose from {list(known)}.")
-        require(_is_a(value, types[name]), f"'{f'{path}.{name}'[1:]}' cannot be {value!r}.")
+        require(_is_a(value, types[name]), f"'{f'{path}.{name}'[1:]}' cannot be {changes[name]!r}.")
     return cast(T, replace(cast(Any, settings), **new))
 
 
 def _is_a(value: Any, annotation: Any) -> bool:
     if isinstance(annotation, UnionType):
         return any(_is_a(value, each) for each in annotation.__args__)
-    kind = getattr(annotation, "__origin__", annotation)
+    kind, parts = get_origin(annotation) or annotation, get_args(annotation)
+    if kind is tuple and isinstance(value, tuple):
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(parts) == len(value) and all(map(_is_a, value, parts))
+    if kind is Mapping and isinstance(value, Mapping):
+        return all(_is_a(each, parts[1]) for each in value.values())
     return not isinstance(kind, type) or kind is Any or isinstance(value, int | float if kind is float else kind)
 
 
@@ -283,6 +291,13 @@ class Registry(dict[str, T]):
 
     def __init__(self, noun: str) -> None:
         self._noun = noun
+
+    def add(self, name: str, kind: T) -> None:
+        is_free = not getattr(self.get(name), "__module__", "").startswith("plannable.")
+        require(
+            name.isidentifier() and is_free, f"A new {self._noun} needs a name of its own, in one word, not '{name}'."
+        )
+        self[name] = kind
 
     def __missing__(self, name: str) -> T:
         raise PlannableError(

@@ -83,7 +83,7 @@ class LocalPolicy:
             model = model.fork()
             model.recipe = model.recipe.with_settings(settings, ("planning", "safety"))
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
-        if risk and planner is None and make_strategy(None, model).subgoals:
+        if risk and not (planner or model.recipe.planning.planner) and make_strategy(None, model).subgoals:
             planner = "cem"  # a route is the shortest way, however risky
         self.model, self.profile, self.strategy = model, profile_of(model), make_strategy(planner, model)
         self._cautious, self._warm_start, self._seed, self._version = cautious, warm_start, seed, version
@@ -164,10 +164,10 @@ class LocalPolicy:
         statuses[(statuses == "ok") & ((strays > 1) | (self._cautious and not self.profile.is_reliable))] = "uncertain"
         is_guessed = (np.isnan(told) & [x.sensor is not None for x in limits.dimensions]).any(1)
         statuses[(statuses == "ok") & is_guessed] = "uncertain"
-        is_lost = (np.maximum(strays, own) > self._far_outside) & limits.can_rest
+        is_lost = np.maximum(strays, own) > self._far_outside
         hold = is_lost | (statuses == "constraint")
         actions = self.to_commands(plans, limits, last)
-        if hold.any():  # an estimate from an unfamiliar observation is no place to hold at
+        if hold.any() and limits.can_rest:  # an estimate from an unfamiliar observation is no place to hold at
             actions[hold] = limits.held(np.where(is_lost[:, None], told, last), actions.shape[1])[hold]
         status, holds = (x.reshape(batch) if batch else x.item() for x in (statuses, hold))
         return Decision(actions.reshape(*batch, -1, width), status, self._version, holds)
@@ -192,7 +192,8 @@ class LocalPolicy:
             latest = limits[0] if warm is None else warm[:, -1, -limits[0].shape[1] :]
             staying = (latest * latest.new_tensor(self.limits.is_absolute)).repeat(1, self.model.action_block)
             guess[:, 0 if warm is None else -1 :] = staying[:, None]
-        quick, careful = (not task and self._graphs) or [partial(self._solve, task, x) for x in (False, True)]
+        plain = [partial(self._solve, task, is_careful) for is_careful in (False, True)]
+        quick, careful = self._graphs if self._graphs and task is None else plain
         inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), goal)
         plans, verdicts, strays, mendable = quick(*inputs, guess, *limits)
         if mendable.any():
@@ -206,7 +207,8 @@ class LocalPolicy:
     def _solve(self, task: Task | None, careful: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Pick a subgoal, propose, optimise and judge, with no wait for the device. A careful search avoids novelty."""
         model, strategy, settings = self.running, self._strategy_for(task), self.model.recipe.planning
-        state, (observed, goal, first), limits, planner = State(*inputs[:2]), inputs[2:5], inputs[5:], strategy.search
+        latents, actions, observed, goal, first, *rest = inputs
+        state, limits, planner = State(latents, actions), tuple(rest), strategy.search
         goal = model.heads[Routes](state.summary, goal) if strategy.subgoals else goal
         cost = partial(task.score, model) if task else self.cost
         penalties: list[Penalty] = [self._constraint] if self._constraint else []
@@ -246,9 +248,9 @@ class LocalPolicy:
         )
         if self._checks:
             ratios = self.running.signal_ratios(state, plans, path)
-            beyond, strays = ratios > 1, torch.maximum(ratios[:, 0, 0].where(observed, 0), ratios[:, 0, 1])
-            lost = beyond[:, 0, 0] & observed
-            refused = beyond[..., 1:].flatten(1).any(1) | lost
+            start, predicted = ratios[:, 0, 0].where(observed, 0), ratios[..., 1:]  # as `signal_ratios` orders them
+            lost, strays = start > 1, torch.maximum(start, predicted[:, 0, 0])
+            refused = (predicted > 1).flatten(1).any(1) | lost
             verdicts, mendable = refused.long(), refused & ~lost
         if self._constraint:
             verdicts[self._constraint.breaches(Imagined(state, goal, plans[:, None], path[:, None]))[:, 0] > 0] = 2

@@ -130,7 +130,7 @@ def faults_of(seen: Seen, schema: Schema, settings: Safety) -> tuple[Faults, See
         if values.dtype == np.uint8 and values.ndim == 4 and field.contrast is not None:
             contrast, smoothness = picture_statistics(values)
             faults[f"'{name}' shows a blank picture"] = contrast < settings.dimmest * field.contrast
-            faults[f"'{name}' shows noise"] = (smoothness < 0.15) & ((field.smoothness or 0) > 0.5)
+            faults[f"'{name}' shows noise"] = (smoothness < settings.noisiest) & ((field.smoothness or 0) > 0.5)
         elif values.ndim == 2:
             is_bad = faults[f"'{name}' is NaN or infinite"] = np.asarray(~(np.abs(values) < 3e38).all(1))
             if field.low and field.high:

@@ -66,7 +66,7 @@ class SteppedAgent:
             self._begin(batch := embedding.shape[:-1])
             self._task = goal
             self._goal = embedding.reshape(math.prod(batch), embedding.shape[-1])
-            self._goal_is_whole = False
+            self._goal_is_whole = goal.is_place
             return
         seen, batch = self._profile.inputs.checked(goal)
         self._task, self._goal = None, self.policy.encode(seen).latent
@@ -176,6 +176,9 @@ class SteppedAgent:
         self._chunk = decision.actions[:, : self._profile.action_block]
         self._plan = decision.actions if np.isfinite(decision.actions).all() else None
         self._statuses, self._holds = np.array(decision.status, "U10"), np.array(decision.hold, bool)
+        self._holds &= self._limits.can_rest | (
+            self._statuses != "uncertain"
+        )  # With no rest, a plan is the best there is.
         self.decisions += 1
 
     def _command(self, planned: Float[np.ndarray, "n action"], is_faulty: np.ndarray) -> Float[np.ndarray, "n action"]:

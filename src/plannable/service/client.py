@@ -225,13 +225,9 @@ class Client:
     def report(self, transitions: Transitions) -> Receipt:
         """Wait until they are stored."""
         frames = [{name: _stored(x) for name, x in each.items()} for each in transitions.observations or ()]
-        query = {
-            "encoder": transitions.encoder,
-            "episodes": list(transitions.episodes),
-            "steps": transitions.steps.tolist(),
-            "observations": frames or None,
-            "contributor": self.contributor,
-        }
+        query: dict[str, Any] = {"encoder": transitions.encoder, "contributor": self.contributor}
+        query |= {"episodes": list(transitions.episodes), "steps": transitions.steps.tolist()}
+        query["observations"] = frames or None
         return Receipt(**self._ask("/transitions", **query, **vars(transitions.trails)))
 
     def submit(self, transitions: Transitions) -> None:

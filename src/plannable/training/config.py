@@ -91,10 +91,8 @@ class TrainConfig:
         training = given("steps", "batch", "learning_rate", "rollout", "shift", "held_out", "stop_gradient")
         training["weights"] = given("sigreg", "reconstruct", "inverse", "straighten")
         training |= {"cpu_batch": None} if self.batch else {}
-        encoders = {
-            "text": {"weights": self.sentence_encoder},
-            "image": {"size": self.image_size} if self.image_size else {},
-        }
+        encoders: dict[str, Settings] = {"image": {"size": self.image_size}} if self.image_size else {}
+        encoders |= {"text": {"weights": self.sentence_encoder}} if self.sentence_encoder != SENTENCE_ENCODER else {}
         recipe = changed(Recipe(), PRESETS[self.preset])
         recipe = changed(recipe, {"model": given("action_block", "latent"), "training": training, "encoders": encoders})
         if width := self.width:

@@ -12,7 +12,11 @@ from plannable.model.layers import mlp
 from plannable.model.metrics import straightness
 from plannable.model.table import LatentTable, draw
 from plannable.model.trainer import Losses, Objective
+from plannable.runtime.errors import require
 from plannable.runtime.ranks import from_first_rank, global_mean, world_size
+from plannable.training.config import PLDM_WEIGHTS
+
+LOSSES = ["prediction", "rollout", "reconstruct", "inverse", "fill", "straighten", "sigreg", *PLDM_WEIGHTS]
 
 
 class JointObjective(Objective):
@@ -21,6 +25,8 @@ class JointObjective(Objective):
     def __init__(self, model: LatentModel) -> None:
         super().__init__()
         self.model, self.settings, self.weights = model, model.recipe.training, model.recipe.training.weights
+        for name in self.weights:
+            require(name in LOSSES, f"There is no loss '{name}' to weigh. Choose from {LOSSES}.")
         if self.weights.get("inverse"):
             self.inverse = mlp(2 * model.config.latent, 128, model.config.chunk)
         encoders = model.encoder.named.values() if self.weights.get("reconstruct") else ()
@@ -93,13 +99,8 @@ class PLDMObjective(JointObjective):
     def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
         variance, covariance = variance_covariance(latents.transpose(0, 1), across_ranks=True)
         time_variance, time_covariance = variance_covariance(latents, across_ranks=False)
-        return {
-            "variance": variance,
-            "covariance": covariance,
-            "time_variance": time_variance,
-            "time_covariance": time_covariance,
-            "smoothness": latents.diff(dim=1).square().mean(),
-        }
+        losses = {"variance": variance, "covariance": covariance, "time_variance": time_variance}
+        return losses | {"time_covariance": time_covariance, "smoothness": latents.diff(dim=1).square().mean()}
 
 
 OBJECTIVES = {"lewm": LeWMObjective, "pldm": PLDMObjective}

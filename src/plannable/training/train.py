@@ -23,7 +23,7 @@ from plannable.data.store import OBSERVED, fingerprint
 from plannable.heads.base import spelt_out
 from plannable.model.encoders.base import chosen
 from plannable.model.latent_model import ActionCodec
-from plannable.model.recipe import ModelConfig, Recipe
+from plannable.model.recipe import ENCODERS, ModelConfig, Recipe
 from plannable.model.trainer import Trainer
 from plannable.runtime import ranks
 from plannable.runtime.devices import compiled
@@ -84,6 +84,11 @@ def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
     """Make a new model, whose encoders shape themselves to the data."""
     torch.manual_seed(seed)
     modalities, encoders, shape = {}, {}, recipe.model
+    known = [*ENCODERS, *corpus.kinds]
+    require(
+        recipe.encoders.keys() <= set(known),
+        f"The settings name encoders for {list(recipe.encoders)}, but there are only {known}.",
+    )
     for name, kind_of_data in corpus.kinds.items():
         kind, settings = chosen(recipe.encoders.get(name) or recipe.encoders[kind_of_data])
         modalities[name], settings = kind.configure(settings, corpus, name, recipe)

@@ -2,23 +2,23 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from plannable.data.episode import Episode, motion_key
 from plannable.data.images import picture_statistics
 from plannable.data.inference import infer_schema
 from plannable.data.schema import Field, Schema
 from plannable.heads.anchors import Anchors
-from plannable.heads.base import REGISTERED, Head, Heads
+from plannable.heads.base import REGISTERED, Heads
 from plannable.heads.decoder import SensorDecoder
 from plannable.heads.image_decoder import ImageDecoder
 from plannable.heads.memory import Memory
@@ -79,7 +79,7 @@ def save_fitted(model: WorldModel, folder: Path) -> None:
     """Write everything but the weights. The model loads at every moment in between."""
     if model.heads:
         parts = {head.name: [asdict(head.settings), head.shape] for head in model.heads}
-        tensors = nn.ModuleDict(model.heads.by_name).state_dict()
+        tensors = {f"{head.name}.{key}": x for head in model.heads for key, x in head.state_dict().items()}
         write_tensors(folder / FITTED, tensors, {"encoder": model.fingerprint(), "heads": parts})
     actions = model.action_codec.to_json() if model.action_codec else None
     manifest = {"version": VERSION, "config": asdict(model.config), "actions": actions, "record": model.record}
@@ -139,13 +139,14 @@ def _read_heads(model: WorldModel, path: Path) -> Heads:
             f"{path} was fitted to another encoder ({notes['encoder']}, not {model.fingerprint()}).",
             "Run `plannable fit MODEL DATA` again.",
         )
-    heads = nn.ModuleDict()
+    heads = Heads()
     # Before version 3, heads had the default settings, and the image decoder was called the painter.
     for name, (settings, shape) in (notes.get("heads") or {k: ({}, x[1]) for k, x in notes["parts"].items()}).items():
         kind = REGISTERED[ImageDecoder.name if name == "painter" else name]
-        heads[name] = kind(kind.settings_from(settings), **shape)
-    heads.load_state_dict(tensors)
-    return Heads().plus(*cast(Iterable[Head], heads.eval().requires_grad_(False).values()))
+        head = kind(kind.settings_from(settings), **shape)
+        head.load_state_dict({key: tensors[f"{name}.{key}"] for key in head.state_dict()})
+        heads = heads.plus(head.eval().requires_grad_(False))
+    return heads
 
 
 @torch.no_grad()

@@ -35,7 +35,7 @@ class Encoder(nn.Module):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            REGISTERED[cls.name] = cls
+            REGISTERED.add(cls.name, cls)
 
     def __init__(self, shape: Shape, settings: Any) -> None:
         super().__init__()

@@ -95,6 +95,11 @@ def test_the_kind_of_each_dimension_is_inferred(arms, rng, tmp_path, make, kinds
     assert "".join(x.kind[0] for x in schema.actions) == kinds
 
 
+def test_bounds_may_come_as_arrays(arms, tmp_path):
+    space = plannable.ActionSpace(np.float32([-9, -9]), np.float32([9, 9]))
+    assert write_dataset(arms, tmp_path / "data", action_space=space).action_space.high == (9, 9)
+
+
 def test_the_schema_is_printed_and_can_be_corrected(arms, tmp_path, capsys, cli):
     data = write_dataset(arms, tmp_path / "data", rate=30)
     printed = capsys.readouterr().err

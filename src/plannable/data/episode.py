@@ -102,6 +102,7 @@ class ActionSpace:
     choices: int | None = None
 
     def __post_init__(self) -> None:
+        vars(self).update({name: tuple(np.ravel(getattr(self, name)).tolist()) for name in ("low", "high")})
         require(
             len(self.low) == len(self.high) and np.less_equal(self.low, self.high).all(),
             f"The action bounds {self.low} to {self.high} do not form a box.",

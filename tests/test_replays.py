@@ -60,6 +60,13 @@ def test_success_is_the_states_or_the_environments_own(env, observe):
     assert runner.run(suite, steering(suite, 0.03)).success.mean() == (observe == "pixels")
 
 
+def test_the_first_frame_is_drawn_at_a_start():
+    env, speeds = GymnasiumEnv(Dot(), "pixels", 32, {}), []
+    env.observation = lambda draw=env.observation: speeds.append(env.env.speed) or draw()
+    _make_replays(env, "go30", 30, 1, 0, silent)
+    assert speeds[0] == 0 != speeds[1]
+
+
 @pytest.mark.parametrize(
     ("name", "wanted"), [("Pendulum-v1", [0, 0, 1]), ("MountainCar-v0", [0, 1]), ("Acrobot-v1", [0, 0, 0, 0, 1, 1])]
 )

@@ -47,8 +47,8 @@ def make_simulator(env: str | Simulator) -> Simulator:
 
 BATCH = 256
 MAX_STEPS = 100_000
-FOREIGN_STEPS, FOREIGN_SIZE = 100, 64
-FOREIGN_HISTORY = 2  # a rendered frame rarely shows velocities
+GYMNASIUM_STEPS, GYMNASIUM_SIZE = 100, 64
+GYMNASIUM_HISTORY = 2  # a rendered frame rarely shows velocities
 
 Script = Callable[[int, np.random.Generator], Behaviour]
 """Makes the logging policy of a batch of episodes of a built-in simulator."""
@@ -94,15 +94,15 @@ def collect(
             single = GymnasiumEnv(SimulatorEnv(simulator, size, None), None, size, {})
             stream = (_renamed(single.episode(steps, s, policy), simulator.modality) for s in _seeds(seed, episodes))
     else:
-        make = partial(GymnasiumEnv, env, observe, image_size or FOREIGN_SIZE, options or {})
+        make = partial(GymnasiumEnv, env, observe, image_size or GYMNASIUM_SIZE, options or {})
         example = make()
         space, named = example.action_space, Schema(unused=tuple(example.unused))
         origin = origin | {"env": example.name, "options": dict(options or {})}
-        origin["history"] = FOREIGN_HISTORY if example.observe == "pixels" else 1
+        origin["history"] = GYMNASIUM_HISTORY if example.observe == "pixels" else 1
         origin |= {} if policy else {"action_scale": example.action_scale}
         own = cache(make)  # each process makes one, with a renderer of its own
         forks = isinstance(env, str) and policy is None
-        stream = mapped(lambda s: own().episode(steps or FOREIGN_STEPS, s, policy), _seeds(seed, episodes), forks)
+        stream = mapped(lambda s: own().episode(steps or GYMNASIUM_STEPS, s, policy), _seeds(seed, episodes), forks)
 
     def reported() -> Iterator[Episode]:
         for done, episode in enumerate(stream, 1):

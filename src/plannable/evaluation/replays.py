@@ -119,6 +119,8 @@ def _recorded_options(model: WorldModel, env: str | gym.Env) -> Mapping[str, Any
 def _make_replays(env: GymnasiumEnv, name: str, steps: int, count: int, seed: int, progress: Progress) -> Replays:
     """Goals that are met at the start, or that doing nothing would reach, are left out."""
     rng = np.random.default_rng([seed, *name.encode()])
+    env.reset(seed)
+    env.observation()  # MuJoCo aims its camera at the first frame that it draws, which in collection is a start.
     pilots = [path for _ in range(PILOTS) if (path := _replay(env, int(rng.integers(2**31, 2**32)), steps)) is not None]
     require(len(pilots) > 1, f"Random actions end {env.name} within {steps} steps. Choose a shorter suite.")
     judge, found = Judge.of(env, pilots), []

@@ -42,7 +42,7 @@ def write_video(path, frames, height=480, width=640):
 def decode_videos(path):
     for file in [path] if path.is_file() else path.rglob("*.mp4"):
         with av.open(file) as container:
-            container.streams.video[0].thread_type = "AUTO"
+            container.streams.video[0].codec_context.thread_type = "AUTO"
             for frame in container.decode(video=0):
                 frame.to_ndarray(format="rgb24")
 

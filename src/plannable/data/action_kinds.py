@@ -60,6 +60,7 @@ class Responses:
         drives = np.abs(_correlations(self.commands, self._moves)) - 2 / np.sqrt(steps)
         is_smooth = self.changes.var(0) < 0.3 * self.commands.var(0)
         trackers = self._trackers() | matches
+        are_speeds = self._are_speeds() if trackers else np.zeros(0, bool)
         is_other = ~np.isin(self._later[0].sum(0), self._later[0].sum(0)[list(trackers.values())])  # nor a copy of one
         resembles = _correlations(self.commands, self._later[1]).max(1, initial=0) > 0.8
         is_switch = np.array([len(np.unique(x)) == 2 for x in self.commands.T]) & is_smooth
@@ -71,7 +72,7 @@ class Responses:
             # Smooth demonstrations correlate with much by chance, so it takes more to call their targets velocities.
             driving = drives[index, is_other].max(initial=0) > (0.9 if index in trackers and is_smooth[index] else 0.4)
             is_unlike = index not in matches and is_smooth[index] and 2 * len(matches) > len(low) and resembles[index]
-            if is_named or (driving and not is_unlike) or (index in trackers and self._is_speed(trackers[index])):
+            if is_named or (driving and not is_unlike) or (index in trackers and are_speeds[trackers[index]]):
                 kinds.append("relative")
             elif index in trackers or is_unlike or (is_switch[index] and not is_switch.all()):
                 kinds.append("absolute")
@@ -100,15 +101,15 @@ class Responses:
         alike = np.minimum(levels, steps).max(0)
         return {index: int(row.argmax()) for index, row in enumerate(alike) if row.max() > 0.9}
 
-    def _is_speed(self, column: int) -> bool:
-        """Say whether a sensor reads how fast another changes, or how fast two neighbouring coordinates do together."""
+    def _are_speeds(self) -> Bool[np.ndarray, "sensors"]:
+        """Say which sensors read how fast another changes, or how fast two neighbouring coordinates do together."""
         moves = np.abs(self._moves)
-        moves = np.where(moves > 3 * np.quantile(moves, 0.95, axis=0), np.nan, moves)  # where an angle wraps round
+        is_usual = (moves <= 3 * np.quantile(moves, 0.95, axis=0) + 1e-12) | (moves < 3)  # An angle wraps by more.
+        moves, readings = moves[is_usual.all(1)], np.abs(self._later[0][is_usual.all(1)])
         speeds = np.concatenate([moves, np.hypot(moves[:, 1:], moves[:, :-1])], 1)
-        reading = np.abs(self._later[0][:, column, None])
-        speeds = np.where(np.isnan(speeds), reading * np.nanmean(speeds, 0) / (reading.mean() + 1e-12), speeds)
-        is_proportional = reading.T @ speeds > 0.97 * np.linalg.norm(reading) * np.linalg.norm(speeds, axis=0)
-        return bool((is_proportional & (_correlations(reading, speeds) > 0.9 + 8 / len(reading))).any())
+        sizes = np.outer(np.linalg.norm(readings, axis=0), np.linalg.norm(speeds, axis=0))
+        is_alike = _correlations(readings, speeds) > 0.9 + 8 / len(readings)
+        return np.asarray(((readings.T @ speeds > 0.97 * sizes) & is_alike).any(1))
 
     def _matches(self) -> dict[int, int]:
         if not self.sensors:

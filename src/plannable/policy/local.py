@@ -161,9 +161,9 @@ class LocalPolicy:
         last = self.estimated(told, start)
         limits = self.limits.tightened(None if max_change is None else np.reshape(max_change, (-1, width)))
         plans, statuses, own = self.search(start, target, guess, committed is None, self.normalised(limits, last), task)
-        statuses[(statuses == "ok") & ((strays > 1) | (self._cautious and not self.profile.is_reliable))] = "uncertain"
+        is_unproven = self._cautious and not self.profile.is_reliable
         is_guessed = (np.isnan(told) & [x.sensor is not None for x in limits.dimensions]).any(1)
-        statuses[(statuses == "ok") & is_guessed] = "uncertain"
+        statuses[(statuses == "ok") & ((strays > 1) | is_unproven | is_guessed)] = "uncertain"
         is_lost = np.maximum(strays, own) > self._far_outside
         hold = is_lost | (statuses == "constraint")
         actions = self.to_commands(plans, limits, last)
@@ -213,8 +213,8 @@ class LocalPolicy:
         cost = partial(task.score, model) if task else self.cost
         penalties: list[Penalty] = [self._constraint] if self._constraint else []
         penalties += [partial(infeasibility, model)] * strategy.avoids_leaps + [partial(novelty, model)] * careful
-        normal = model.heads[Noise].draw((settings.futures, strategy.horizon), self.generator) if self._risk else None
-        risk = None if normal is None else Risk(self._risk or 1, normal)
+        draws = settings.futures, strategy.horizon
+        risk = Risk(self._risk, model.heads[Noise].draw(draws, self.generator)) if self._risk else None
         problem, plans = pose(model, state, goal, cost, limits, penalties, risk), first
         if careful and isinstance(planner, SamplingPlanner):
             planner = planner.at_most(settings.careful_samples, settings.careful_iterations)

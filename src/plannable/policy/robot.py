@@ -42,8 +42,7 @@ class RobotAgent(ServedAgent):
         require(
             not differ(rate, self._schema.rate),
             f"The model learned from steps at {self._schema.rate or 0:.4g} Hz, so at {rate or 0:.4g} Hz its plans "
-            "would "
-            "move the robot otherwise than it predicts. Leave rate out.",
+            "would move the robot otherwise than it predicts. Leave rate out.",
         )
         self._period = 1 / required(rate or self._schema.rate, "The model's data had no clock, so pass rate=.")
         self._take_kind(actions)

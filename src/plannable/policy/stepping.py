@@ -176,9 +176,8 @@ class SteppedAgent:
         self._chunk = decision.actions[:, : self._profile.action_block]
         self._plan = decision.actions if np.isfinite(decision.actions).all() else None
         self._statuses, self._holds = np.array(decision.status, "U10"), np.array(decision.hold, bool)
-        self._holds &= self._limits.can_rest | (
-            self._statuses != "uncertain"
-        )  # With no rest, a plan is the best there is.
+        # Where no choice holds still, an uncertain plan is the best there is.
+        self._holds &= self._limits.can_rest | (self._statuses != "uncertain")
         self.decisions += 1
 
     def _command(self, planned: Float[np.ndarray, "n action"], is_faulty: np.ndarray) -> Float[np.ndarray, "n action"]:
@@ -187,8 +186,7 @@ class SteppedAgent:
             require(
                 self._limits.can_rest,
                 f"{self.fault if is_faulty.any() else 'Every plan breaks the constraint.'} But in the data every "
-                "choice "
-                "moved the robot, so it cannot hold. Say which choice is safe, with rest=.",
+                "choice moved the robot, so it cannot hold. Say which choice is safe, with rest=.",
             )
             held = self._limits.hold(self._last)
             held = np.where(np.isnan(held) & ~is_faulty[:, None], planned, held)  # the policy's own estimate

@@ -17,7 +17,7 @@ test: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[codecs,dev,lance,pretrained,serve]"
+	$(BIN)/pip install -q -e ".[codecs,cube,dev,lance,pretrained,serve]"
 	touch $@
 
 # The peer needs torchvision, so both sides run in an environment of their own.

@@ -10,6 +10,7 @@ import plannable
 from benchmarks import peer
 from benchmarks.timing import SCRATCH, header, median_seconds, row
 from plannable.data.corpus import Corpus
+from plannable.model.recipe import Training
 from plannable.training.batches import WindowBatches
 
 BATCH, BATCHES = 128, 4
@@ -40,7 +41,7 @@ def main():
     for size in (64, 224):
         data = plannable.collect("tworoom", SCRATCH / f"windows{size}", 50, image_size=size)
         corpus, steps = Corpus.open(data), iter(range(10**7))
-        batches = WindowBatches(corpus, 4, 5, BATCH, 0, torch.device("cpu"))
+        batches = WindowBatches(corpus, Training(batch=BATCH), 5, 0, torch.device("cpu"))
         ours = (
             BATCH * BATCHES / median_seconds(lambda b=batches, s=steps: [b(next(s)) and None for _ in range(BATCHES)])
         )

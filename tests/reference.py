@@ -18,7 +18,16 @@ def randomised(module, seed=0):
 
 def predict_window(predictor, latents, actions):
     config, width = predictor.config, predictor.config.width
-    x = predictor.embed(latents + predictor.position[: latents.shape[1]])
+    x = latents + predictor.position[: latents.shape[1]]
+    phases = x @ predictor.waves.frequencies
+    x = predictor.embed(torch.cat([x, phases.sin(), phases.cos()], -1))
+    if predictor.recall is not None:
+        weights = predictor.recall.weight.chunk(config.history - 1, 1)
+        for time in range(latents.shape[1]):
+            for back, weight in enumerate(weights[:time]):
+                at = time - back
+                motion = [latents[:, at] - latents[:, at - 1], actions[:, at - 1], torch.ones(len(x), 1)]
+                x[:, time] += torch.cat(motion, 1) @ weight.T
     parts = iter(predictor.condition(actions).split(width, -1))
 
     def residual(x, layer):

@@ -19,7 +19,7 @@ from plannable.heads.memory import Memory
 from plannable.heads.noise import Noise
 
 pytestmark = pytest.mark.xdist_group("extending")
-SETTINGS = ("encoders.place.name=fourier", "encoders.place.waves=24", "heads.height.hidden=16", "trial.work=1")
+SETTINGS = ("encoders.place.name=fourier", "encoders.place.waves=24", "heads.height.hidden=16")
 
 
 def moved(places, actions):

@@ -37,9 +37,10 @@ def compare(rank, cases, rendezvous):
 
 
 def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
-    config, cases = TrainConfig(straighten=0.1), []
+    config, cases = TrainConfig(straighten=0.1, sigreg=0.1), []
     recipe = changed(
-        config.recipe(), {"model": {"predictor": {"history": 3, "heads": 2, "projector": 16}}}
+        config.recipe(),
+        {"model": {"predictor": {"heads": 2, "projector": 16}}, "training": {"shift": 0, "latent_noise": 0}},
     )  # two BatchNorms
     frames = torch.randint(256, (8, 4, 16, 16, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
     for kind in OBJECTIVES.values():

@@ -7,23 +7,87 @@ import plannable
 from plannable.data.corpus import Corpus
 from plannable.envs.maze import Maze, route_steps
 from plannable.evaluation.suites import make_suite
+from plannable.heads.distances import Reach
+from plannable.heads.memory import assign
 from plannable.heads.routes import Routes
+from plannable.model.dynamics import State
 from plannable.model.table import LatentTable
 
 
+def still(latents):
+    return State(latents[:, None], latents[:, :0, None])
+
+
+def routes_over(before, after, steps, **more):
+    order = torch.randperm(len(before), generator=torch.manual_seed(0))
+    more = {name: x[order] if torch.is_tensor(x) else x for name, x in more.items()}
+    return Routes.build(Routes.Settings(), before[order], after[order], before.shape[1], 5, steps, **more)
+
+
 def test_subgoals_follow_a_one_way_ring():
-    torch.manual_seed(0)
     angles = torch.arange(2000) * 2 * torch.pi / 200
     ring = torch.stack([angles.cos(), angles.sin()], 1)
 
     def arc(first, second):
         return (first * second).sum(1).clamp(-1, 1).acos() * 200 / (2 * torch.pi)
 
-    routes = Routes.build(Routes.Settings(), ring, torch.arange(1995), 5, arc)
-    behind, near = ring[[180]], ring[[8]]
-    assert 10 <= arc(routes(ring[:1], behind), ring[:1]) <= 22
-    assert routes(ring[:1], behind)[0, 1] > 0  # the long way round, which is the only one that was logged
-    assert torch.equal(routes(ring[:1], near), near)
+    routes, behind, near = routes_over(ring[:-5], ring[5:], arc), ring[[180]], ring[[8]]
+    subgoal = routes(still(ring[:1]), behind)
+    assert 10 <= arc(subgoal, ring[:1]) <= 22
+    assert subgoal[0, 1] > 0  # the long way round, which is the only one that was logged
+    assert torch.equal(routes(still(ring[:1]), near), near)
+
+
+def walled_moves(count, dimensions):
+    """Moves in a cube, whose halves along the first axis are joined only where the second is above 0.7."""
+    torch.manual_seed(0)
+    before = 2 * torch.rand(count, dimensions) - 1
+    after = (before + 0.4 * torch.nn.functional.normalize(torch.randn_like(before), dim=1)).clamp(-1, 1)
+
+    def is_free(x):
+        return (x[:, 0].abs() > 0.25) | (x[:, 1] > 0.7)
+
+    kept = is_free(before) & is_free(after)
+    return before[kept], after[kept]
+
+
+def straight(source, target):
+    return 12.5 * (source - target).norm(dim=1)
+
+
+def crossing_heights(routes, dimensions):
+    """Follow the routes between 20 pairs of points across the wall, and give the height at which each passes it."""
+    ends = 2 * torch.rand(2, 20, dimensions) - 1
+    ends[..., 0], ends[..., 1], heights = torch.tensor([[-0.7], [0.7]]), -0.8, []
+    for here, there in zip(*(assign(x, routes.landmarks).tolist() for x in ends), strict=True):
+        following = routes.towards(there)[1]
+        while routes.landmarks[following[here], 0] < 0:
+            here = following[here]
+        heights.append(routes.landmarks[[here, following[here]], 1].mean())
+    return torch.stack(heights)
+
+
+@pytest.mark.parametrize("dimensions", [2, 6])
+def test_routes_find_the_door_in_many_dimensions(dimensions):
+    routes = routes_over(*walled_moves(120_000, dimensions), straight)
+    assert (len(routes.landmarks) > 5000) == (dimensions == 6)
+    assert crossing_heights(routes, dimensions).min() > 0.4
+
+
+def test_routes_avoid_transitions_that_the_model_cannot_explain():
+    before, after = walled_moves(20_000, 2)
+    before[:3], after[:3] = torch.tensor([-0.3, -0.8]), torch.tensor([0.3, -0.8])
+    charges = 100.0 * (torch.arange(len(before)) < 3)
+    assert crossing_heights(routes_over(before, after, straight), 2).max() < 0
+    assert crossing_heights(routes_over(before, after, straight, charges=charges), 2).min() > 0.4
+
+
+def test_coarse_routes_are_taken_only_where_they_contradict_the_estimate():
+    routes, goal = routes_over(*walled_moves(20_000, 2), straight), torch.tensor([[0.7, -0.8]])
+    state = still(torch.tensor([[-0.7, -0.8]]))
+    routes.coarseness.fill_(14)
+    assert torch.equal(routes(state, goal, torch.tensor([45.0])), goal)
+    assert routes(state, goal, torch.tensor([10.0]))[0, 0] < 0
 
 
 def test_far_goals_lie_beyond_any_rollout_and_any_episode(rng):
@@ -38,7 +102,7 @@ def test_far_goals_lie_beyond_any_rollout_and_any_episode(rng):
     assert route_steps(before, states).max() <= 2.5
 
 
-def test_the_planner_that_fit_chooses_really_reaches_goals(room_model):
+def test_the_default_planner_really_reaches_goals(room_model):
     assert plannable.evaluate(room_model, "tworoom", "detour", goals=30, seed=3).success.value >= 0.9
 
 
@@ -83,10 +147,13 @@ def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
     seeing = plannable.train(
         data,
         tmp_path / "model",
-        plannable.TrainConfig(steps=500, batch=64, history=2, settings=("fitting.per_training_step=0.2",)),
+        plannable.TrainConfig(
+            steps=500, batch=64, settings=("fitting.per_training_step=2", "heads.trm=null", "training.refine=0.7")
+        ),
         device="cpu",
     )
-    assert seeing.record["planning"]["planner"] == "lookahead"
+    assert seeing.config.predictor.history == 2
+    assert seeing.heads[Reach].sees_motion
     assert plannable.evaluate(seeing, Puck(), "go25", goals=20).success.value >= 0.9
     # Refusal is calibrated on starts that have their history, so its limit is tight around those.
     table = LatentTable.encode(seeing, Corpus.open(data).seen_in(seeing.record)[1])
@@ -97,17 +164,15 @@ def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
 
 
 def test_former_routes_join_only_what_new_data_leaves_apart():
-    torch.manual_seed(0)
     line, rows = torch.linspace(0, 100, 2000)[:, None], torch.arange(1960)
 
-    def steps(source, target):
-        return 2.5 * (source - target).abs()[:, 0]
+    def routes_along(rows, former=None):
+        return routes_over(line[rows], line[rows + 40], lambda a, b: 2.5 * (a - b).abs()[:, 0], former=former)
 
-    former, ends = Routes.build(Routes.Settings(), line, rows, 40, steps), line[[0, -1]]
+    former, start, end = routes_along(rows), still(line[:1]), line[-1:]
     broken = rows[(rows < 900) | (rows > 1000)]
-    assert (
-        Routes.build(Routes.Settings(), line, broken, 40, steps)(ends[:1], ends[1:]) == 100
-    )  # no route, so the goal itself
-    assert 0 < Routes.build(Routes.Settings(), line, broken, 40, steps, former)(ends[:1], ends[1:]) < 60
-    whole = Routes.build(Routes.Settings(), line, rows, 40, steps, former)
-    assert whole.steps[whole.landmarks.argmin(), whole.landmarks.argmax()] == pytest.approx(250, rel=0.05)
+    assert routes_along(broken)(start, end) == 100  # no route, so the goal itself
+    assert 0 < routes_along(broken, former)(start, end) < 60
+    whole = routes_along(rows, former)
+    steps = whole.towards(int(whole.landmarks.argmax()))[0]
+    assert steps[whole.landmarks.argmin()] == pytest.approx(250, rel=0.05)

@@ -16,7 +16,7 @@ from plannable import Episode, FitConfig, PlannableError, TrainConfig
 from plannable.data.corpus import Corpus
 from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
-from plannable.model.encoders.base import random_shift
+from plannable.model.encoders.base import shifted
 from plannable.model.trainer import Trainer
 from plannable.training.monitor import spot_check
 from plannable.training.objectives import OBJECTIVES, random_directions, sigreg
@@ -39,14 +39,12 @@ def test_sigreg_tells_gaussian_from_collapsed():
     assert sigreg(0.01 * latents, directions) > 100
 
 
-def test_shifts_move_each_image_within_reach():
-    torch.manual_seed(0)
-    images = torch.zeros(400, 9, 9, 3, dtype=torch.uint8)
-    images[:, 4, 4, 1] = 255
-    index, y, x, channel = random_shift(images, 2).nonzero().T
-    assert index.tolist() == list(range(400))
-    assert set(channel.tolist()) == {1}
-    assert set(zip(y.tolist(), x.tolist(), strict=True)) == {(i, j) for i in range(2, 7) for j in range(2, 7)}
+def test_a_shift_moves_each_view_by_its_offset():
+    images = torch.zeros(25, 9, 11, 3, dtype=torch.uint8)
+    images[:, 4, 5, 1] = 255
+    offsets = torch.cartesian_prod(*[torch.arange(-2, 3)] * 2)
+    found = shifted(images, offsets).nonzero()
+    assert found.tolist() == [[index, 4 - y, 5 - x, 1] for index, (y, x) in enumerate(offsets.tolist())]
 
 
 def test_stop_gradient_changes_gradients_but_not_the_loss(tiny_data):
@@ -119,7 +117,6 @@ def test_a_run_of_given_steps_does_not_depend_on_the_clock(room_data, tmp_path, 
     monkeypatch.setattr(time, "monotonic", lambda: 1000.0 * next(ticks))
     slow = plannable.train(data, tmp_path / "slow", replace(QUICK, steps=30), device="cpu")
     torch.testing.assert_close(slow.state_dict(), quick.state_dict(), rtol=0, atol=0)
-    assert slow.record["planning"] == quick.record["planning"]
 
 
 def test_overfitting_rolls_back_to_the_best_weights(tiny_data, tmp_path, monkeypatch):
@@ -153,7 +150,7 @@ def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, t
     plannable.train(
         data,
         tmp_path / "model",
-        TrainConfig(steps=60, batch=32, settings=("fitting.per_training_step=0.2", "trial.work=1")),
+        TrainConfig(steps=60, batch=32, settings=("fitting.per_training_step=0.2")),
         device="cpu",
     )
     model = plannable.fit(tmp_path / "model", data, FitConfig(steps=5, frames=10_000), device="cpu")
@@ -162,13 +159,12 @@ def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, t
     assert (case.is_unseen, case.held.corpus.starts.tolist()) == (True, [27_001])
 
 
-def test_a_window_is_shifted_as_a_whole():
-    torch.manual_seed(0)
-    images = torch.zeros(400, 9, 9, 3, dtype=torch.uint8)
-    images[:, 4, 4, 1] = 255
-    places = random_shift(images, 2, frames=4).nonzero()[:, 1:3].view(100, 4, 2)
-    assert (places == places[:, :1]).all()
-    assert len(places[:, 0].unique(dim=0)) > 20
+@pytest.mark.parametrize(("preset", "is_alike"), [("pldm", True), ("small", False)])
+def test_only_an_encoder_that_learns_to_ignore_shifts_gets_one_for_each_frame(tiny_data, preset, is_alike):
+    recipe = TrainConfig(preset, history=2, shift=2).recipe()
+    offsets = OBJECTIVES[recipe.training.objective](build_model(Corpus.open(tiny_data), recipe)).offsets(200, 4)
+    assert (offsets == offsets[:, :1]).all() == is_alike
+    assert len(offsets[:, 0].unique(dim=0)) == 25
 
 
 def test_fit_keeps_the_weights_and_holds_out_unseen_episodes(room_model, room_data, tmp_path):

@@ -61,6 +61,7 @@ gymnasium.register("plannable/TwoRoom-v0", "plannable.envs.tworoom:TwoRoomEnv")
 gymnasium.register("plannable/Maze-v0", "plannable.envs.maze:MazeEnv")
 gymnasium.register("plannable/PushT-v0", "plannable.envs.pusht.env:PushTEnv")
 gymnasium.register("plannable/Dose-v0", "plannable.envs.dose:DoseEnv")
+gymnasium.register("plannable/Cube-v0", "plannable.envs.cube:CubeEnv")
 gymnasium.register("plannable/Cliff-v0", "plannable.envs.cliff:CliffEnv")
 
 

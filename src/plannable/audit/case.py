@@ -32,7 +32,13 @@ Evidence = Literal["measured", "conditional", "undecidable"]
 VERDICTS = ("fail", "warn", "pass", "skipped")
 # A fault makes those after it look bad too, so the first is the one to mend.
 CAUSES = ["collapsed encoder", "twisted hand-off", "shifted actions", "unexcited actions", "ignored actions"]
-CAUSES += ["ill-conditioned rollout", "changed predictor", "poor prediction", "misranking cost"]
+CAUSES += [
+    "nuisance in the latent",
+    "ill-conditioned rollout",
+    "changed predictor",
+    "poor prediction",
+    "misranking cost",
+]
 
 
 @dataclass(frozen=True)

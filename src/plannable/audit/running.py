@@ -12,6 +12,7 @@ from plannable.audit.conditioning import check_conditioning
 from plannable.audit.excitation import check_excitation
 from plannable.audit.gauge import check_gauge, refused
 from plannable.audit.identifiability import check_identifiability
+from plannable.audit.nuisance import check_nuisance
 from plannable.audit.prediction import check_prediction
 from plannable.audit.rowspace import check_rowspace
 from plannable.audit.selection import check_selection
@@ -24,7 +25,7 @@ from plannable.runtime.progress import Progress, silent
 from plannable.world.checkpoint import load
 from plannable.world.world_model import WorldModel
 
-CHECKS = [check_collapse, check_prediction, check_straightness, check_conditioning, check_excitation]
+CHECKS = [check_collapse, check_nuisance, check_prediction, check_straightness, check_conditioning, check_excitation]
 CHECKS += [check_identifiability, check_rowspace, check_selection, check_gauge]
 
 

@@ -29,6 +29,7 @@ from plannable.world.world_model import WorldModel
 
 PROBLEMS, CANDIDATES, LOGGED_CANDIDATES = 64, 96, 48
 LOGGED_CHUNKS = 3
+COARSE = Routes.Settings(landmarks=512, frames_each=20)
 
 
 @dataclass(frozen=True)
@@ -85,16 +86,17 @@ def logged_pool(model: WorldModel, train: LatentTable, held: LatentTable) -> Poo
     block = model.action_block
     known, fresh = (table.latents if table.states is None else table.states for table in (train, held))
     known, fresh = (x / known.std(0).clamp_min(1e-3 * float(known.std(0).max()) + 1e-12) for x in (known, fresh))
-    routes = Routes.build(Routes.Settings(), known, train.starts(1), block, lambda a, b: a.new_full((len(a),), block))
-    cells = assign(known, routes.landmarks)
-    fresh_cells = assign(fresh, routes.landmarks)
+    before, after = known[train.windows(2, 40_000)].unbind(1)
+    routes = Routes.build(COARSE, before, after, known.shape[1], block, lambda a, b: a.new_full((len(a),), block))
+    cells, fresh_cells = assign(known, routes.landmarks), assign(fresh, routes.landmarks)
     origins = held.windows(1, 8 * problem_count(model))[:, 0]
     starts = train.starts(chunks)[::block]
     if len(starts) < LOGGED_CANDIDATES:
         return None
     rows = starts[torch.cdist(fresh[origins], known[starts]).topk(LOGGED_CANDIDATES, largest=False).indices]
     goals = origins.roll(1)
-    truth = routes.steps[cells[rows + chunks * block], fresh_cells[goals, None]].float()
+    steps = np.stack([routes.towards(goal)[0] for goal in fresh_cells[goals].tolist()])
+    truth = torch.from_numpy(steps).to(cells.device).gather(1, cells[rows + chunks * block])
     is_reachable = truth.isfinite()
     usable = (is_reachable.float().mean(1) > 0.75).nonzero()[: problem_count(model), 0]
     if len(usable) < 4:
@@ -151,7 +153,7 @@ class Simulated:
         return Pool(state.latent, goal.latent, predicted, np.array(truth), simulator.distance_unit)
 
     def success(self, agent: Agent) -> Estimate:
-        return rate(runner.run(self.tasks.first(GOALS), runner.observing(agent)).success)
+        return rate(runner.run(self.tasks[:GOALS], runner.observing(agent)).success)
 
 
 class Replayed:

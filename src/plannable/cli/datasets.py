@@ -19,7 +19,7 @@ class Collect(Command):
     """Log episodes from an environment."""
 
     env: Positional[str]
-    """tworoom, maze, pusht, dose, cliff, or a Gymnasium id."""
+    """tworoom, maze, pusht, cube, dose, cliff, or a Gymnasium id."""
     episodes: int
     out: Path
     """The dataset's folder."""

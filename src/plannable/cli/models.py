@@ -61,7 +61,7 @@ class Evaluate(Command):
 
     model: Positional[Path]
     env: str
-    """tworoom, maze, pusht, dose, cliff, or a Gymnasium id."""
+    """tworoom, maze, pusht, cube, dose, cliff, or a Gymnasium id."""
     suite: str
     """detour or hard for tworoom, far for maze, edge for cliff, or goN (such as go50) for any."""
     cost: str | None = None

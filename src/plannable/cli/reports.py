@@ -71,13 +71,13 @@ class Audit(Command):
 class Demo(Command):
     """Collect, train, evaluate and write a report, all from scratch."""
 
-    env: Positional[Literal["tworoom", "pusht", "dose"]] = "tworoom"
+    env: Positional[Literal["tworoom", "pusht", "cube", "dose"]] = "tworoom"
     out: Path = Path("plannable-demo")
     """Gets data/, model/, results.json and report.html."""
     demos: Path | None = None
     """For pusht: demonstrations to replay, as Zarr or a dataset. The last 18% supply the goals."""
     minutes: float | None = None
-    """The time for training. For pusht it is 4 on a GPU and otherwise 18."""
+    """The time for training. On a GPU it is 4 for pusht and cube, and otherwise 18 and 20."""
     scale: float = 1.0
     """Multiplies the episodes, the training and the goals."""
     seed: int = 0

@@ -12,11 +12,12 @@ import torch
 from plannable.audit.running import run_audit
 from plannable.data.importing import logged_motion
 from plannable.envs.collection import collect
+from plannable.envs.cube import Cube
 from plannable.envs.dose import HIGH_DOSE, LOW_DOSE, SENSORS, TARGET_DOSE, Dose
 from plannable.envs.pusht.env import Demonstrations, PushT
 from plannable.envs.simulator import Simulator
 from plannable.envs.tworoom import TwoRoom
-from plannable.evaluation.evaluate import evaluate
+from plannable.evaluation.evaluate import Result, evaluate
 from plannable.report import figures
 from plannable.report.audit import audit_sections, headline
 from plannable.report.futures import forecast_section
@@ -78,6 +79,9 @@ class Size:
     width: int
     batch: int
 
+    def training(self, scale: float = 1.0) -> TrainConfig:
+        return TrainConfig(minutes=scale * self.minutes, width=self.width, batch=self.batch)
+
 
 GPU, LAPTOP = Size(10_000, 4.0, 512, 256), Size(6_000, 18.0, 256, 128)
 
@@ -88,8 +92,7 @@ def _pusht_setup(device: torch.device, scale: float, demos: StrPath | None) -> S
         logged = logged_motion(demos)
         require(len(logged) >= 6, f"{demos} has {len(logged)} episodes, too few to hold some out for goals.")
         replays = Demonstrations.of(logged[: int(REPLAYED * len(logged))])
-    training = TrainConfig(minutes=scale * size.minutes, width=size.width, batch=size.batch)
-    return Setup(PushT(replays), math.ceil(scale * size.episodes), training)
+    return Setup(PushT(replays), math.ceil(scale * size.episodes), size.training(scale))
 
 
 def goal_episodes(demos: StrPath) -> range:
@@ -104,15 +107,31 @@ def _pusht_study(model: WorldModel, scale: float, demos: StrPath | None, progres
         evaluate(model, "pusht", s, goals=goals, data=demos, episodes=episodes, progress=progress) for s in SUITES
     ]
     source = f"demonstrations {episodes[0]} to {episodes[-1]}" if episodes else "fresh scripted play"
+    return _goals_study("Reaching distant goal images in PushT", source, results, "The green T is scenery.")
+
+
+def _goals_study(title: str, source: str, results: list[Result], remark: str = "") -> Study:
     summary = [f"Goals come from {source}, which training never saw."]
-    summary += [f"{r.suite.name}: {r.success} of {goals} goals." for r in results]
+    summary += [f"{r.suite.name}: {r.success} of {len(r.suite)} goals." for r in results]
     sections = [
-        figures.attempts_section(results[-1]),
+        figures.attempts_section(results[-1], remark),
         figures.success_section({r.suite.name: {figures.DEFAULT: r} for r in results}),
     ]
-    return Study(
-        "Reaching distant goal images in PushT", summary, sections, {"results": [r.to_json() for r in results]}
-    )
+    return Study(title, summary, sections, {"results": [r.to_json() for r in results]})
+
+
+CUBE_EPISODES, CUBE_GOALS = 1000, 100
+
+
+def _cube_setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:
+    minutes = 4 if device.type == "cuda" else 20
+    return Setup(Cube(), math.ceil(scale * CUBE_EPISODES), TrainConfig(minutes=scale * minutes))
+
+
+def _cube_study(model: WorldModel, scale: float, demos: StrPath | None, progress: Progress) -> Study:
+    goals = min(CUBE_GOALS, math.ceil(CUBE_GOALS * scale))
+    results = [evaluate(model, "cube", suite, goals=goals, progress=progress) for suite in SUITES[:2]]
+    return _goals_study("Moving a cube to where a picture shows it", "fresh scripted play", results)
 
 
 DOSE_EPISODES, DOSE_STEPS = 600, 800
@@ -150,6 +169,7 @@ def _dose_study(model: WorldModel, scale: float, demos: StrPath | None, progress
 DEMOS = {
     "tworoom": (_tworoom_setup, _tworoom_study),
     "pusht": (_pusht_setup, _pusht_study),
+    "cube": (_cube_setup, _cube_study),
     "dose": (_dose_setup, _dose_study),
 }
 

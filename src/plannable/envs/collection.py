@@ -15,6 +15,7 @@ from plannable.data.schema import ActionDimension, Schema
 from plannable.data.store import Dataset
 from plannable.data.writing import store_episodes
 from plannable.envs.cliff import Cliff
+from plannable.envs.cube import Cube
 from plannable.envs.dose import Dose
 from plannable.envs.gymnasium_env import GymnasiumEnv, Observe, Policy
 from plannable.envs.maze import Maze
@@ -26,7 +27,7 @@ from plannable.runtime.files import StrPath
 from plannable.runtime.process import mapped, worker_count
 from plannable.runtime.progress import Progress, silent
 
-SIMULATORS: dict[str, type[Simulator]] = {x.__name__.lower(): x for x in (TwoRoom, Maze, PushT, Dose, Cliff)}
+SIMULATORS: dict[str, type[Simulator]] = {x.__name__.lower(): x for x in (TwoRoom, Maze, PushT, Dose, Cliff, Cube)}
 
 
 def short_name(env: str) -> str:
@@ -48,7 +49,6 @@ def make_simulator(env: str | Simulator) -> Simulator:
 BATCH = 256
 MAX_STEPS = 100_000
 GYMNASIUM_STEPS, GYMNASIUM_SIZE = 100, 64
-GYMNASIUM_HISTORY = 2  # a rendered frame rarely shows velocities
 
 Script = Callable[[int, np.random.Generator], Behaviour]
 """Makes the logging policy of a batch of episodes of a built-in simulator."""
@@ -98,7 +98,6 @@ def collect(
         example = make()
         space, named = example.action_space, Schema(unused=tuple(example.unused))
         origin = origin | {"env": example.name, "options": dict(options or {})}
-        origin["history"] = GYMNASIUM_HISTORY if example.observe == "pixels" else 1
         origin |= {} if policy else {"action_scale": example.action_scale}
         own = cache(make)  # each process makes one, with a renderer of its own
         forks = isinstance(env, str) and policy is None

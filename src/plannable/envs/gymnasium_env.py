@@ -204,7 +204,7 @@ def _made(name: str, options: Mapping[str, Any], render: bool) -> gym.Env:
     except (gym.error.Error, ImportError, TypeError) as error:
         raise PlannableError(
             f"There is no environment '{name}' to be had: {error} Choose a Gymnasium id, or tworoom, maze, pusht, "
-            "dose or cliff."
+            "cube, dose or cliff."
         ) from None
     return env
 

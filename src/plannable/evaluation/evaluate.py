@@ -33,7 +33,7 @@ from plannable.world.checkpoint import load
 from plannable.world.world_model import WorldModel
 
 
-def tworoom_oracle(planner: Planning, model: WorldModel, env: str) -> tuple[Controller, Strategy]:
+def tworoom_oracle(planner: Planning, model: WorldModel, env: object) -> tuple[Controller, Strategy]:
     """Run a planner's own search on the true simulator and route length. It reads the state, as no agent does."""
     require(env == "tworoom", "Only tworoom has an oracle.")
     search, block, room = make_strategy(planner or "cem", model).search, model.action_block, TwoRoom()

@@ -5,8 +5,8 @@ Only an environment that has no state at all is judged by its pictures.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -65,6 +65,9 @@ class Replays(Suite):
     targets: Sequence[Values]
     observations: Sequence[Mapping[str, np.ndarray]]  # of the goals
 
+    def __getitem__(self, some: slice) -> Self:
+        return replace(super().__getitem__(some), targets=self.targets[some], observations=self.observations[some])
+
     def batches(self) -> Iterator[Runs]:
         return (_Run(self, index) for index in range(len(self)))
 
@@ -98,7 +101,7 @@ def replays_for(
 ) -> Replays:
     """The environment is made, and seen, as it was for the model's training data."""
     config, steps = model.config, goal_offset(suite)
-    sizes = [shape[0] for name, shape in config.modalities.items() if config.kind(name) == "image"]
+    sizes = [max(shape[:2]) for name, shape in config.modalities.items() if config.kind(name) == "image"]
     observe: Observe = "both" if sizes and config.sensors else "pixels" if sizes else "vector"
     made = GymnasiumEnv(env, observe, max(sizes, default=0), _recorded_options(model, env))
     require(steps, f"{made.name} has no suite '{suite}'. Its suites are goN, such as go25.")

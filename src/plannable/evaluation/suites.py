@@ -67,7 +67,7 @@ class SimulatedRuns:
 
 @dataclass(frozen=True)
 class Suite:
-    env: str
+    env: str | Simulator
     name: str
     seed: int
     starts: States
@@ -80,8 +80,8 @@ class Suite:
     def batches(self) -> Iterator[Runs]:
         yield SimulatedRuns(self)
 
-    def first(self, count: int) -> Self:
-        return replace(self, starts=self.starts[:count], goals=self.goals[:count], budgets=self.budgets[:count])
+    def __getitem__(self, some: slice) -> Self:
+        return replace(self, starts=self.starts[some], goals=self.goals[some], budgets=self.budgets[some])
 
     def to_json(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in Suite.__annotations__}

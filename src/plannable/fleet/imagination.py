@@ -114,9 +114,9 @@ class _Practice(Objective):
 
     def forward(self) -> Losses:
         rows = torch.randint(len(self.lessons[0]), (self.batch,), device=self.lessons[0].device)
-        latents, goals, steps, chunks = (x[rows] for x in self.lessons)
+        latents, goals, steps, motion, chunks = (x[rows] for x in self.lessons)
         allowed = steps * (1 + (Strategy.patience - 1) * torch.rand_like(steps))  # as a proposal may ask
-        return {"likelihood": self.prior.negative_log_likelihood(latents, goals, allowed, chunks).mean()}
+        return {"likelihood": self.prior.negative_log_likelihood(latents, goals, allowed, motion, chunks).mean()}
 
 
 def practise(
@@ -141,9 +141,11 @@ def practise(
         chunks = teacher.search(state, goal)[0][:, :1]
         *_, info = env.step(model.codec.to_raw(chunks))
         taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
-        lessons.append(
-            [x[taught] for x in (state.summary, goal, model.heads[Reach](state.summary, goal), chunks[:, 0])]
+        needed, motion = (
+            model.heads[Reach](state.summary, goal, state.change),
+            state.motion(model.heads[ActionPrior].history),
         )
+        lessons.append([x[taught] for x in (state.summary, goal, needed, motion, chunks[:, 0])])
         progress("imagine", (done + 1) / rounds, f"{(done + 1) * env.num_envs} transitions")
     columns = [torch.cat(column) for column in zip(*lessons, strict=True)]
     require(len(columns[0]), "The model refused every imagined chunk. Run `plannable audit` on it.")

@@ -19,9 +19,9 @@ from plannable.heads.memory import Memory
 from plannable.heads.surprise import Surprise
 from plannable.model.table import Experience, LatentTable
 from plannable.model.trainer import Losses, Objective, Trainer
+from plannable.policy.local import LocalPolicy
 from plannable.runtime.progress import Budget, Progress, silent
 from plannable.training.objectives import RolloutObjective
-from plannable.training.selection import imagined_success
 from plannable.world.world_model import WorldModel
 
 
@@ -159,6 +159,33 @@ def _refresh(
     reached = [imagined_success(model, held) for model in (current, candidate)]
     lost, limit = float(reached[0] - reached[1]), current.recipe.updating.lost_goals
     return Check("the share of held-out goals that is lost in imagination", lost, limit)
+
+
+@torch.no_grad()
+def imagined_success(model: WorldModel, held: LatentTable) -> float:
+    """Measure that of the default agent, on later frames of held-out episodes. It can only show a broken update.
+
+    Each prediction is moved to the nearest remembered frame, so that errors cannot add up to an unreal state.
+    """
+    rows = held.windows(held.most_chunks(5) + 1, model.recipe.updating.goals)
+    policy, state, goals, plans = (
+        LocalPolicy(model, cautious=False, compile=False),
+        held.state(rows[:, :1]),
+        held.latents[rows[:, -1]],
+        None,
+    )
+    for _ in range(2 * rows.shape[1]):
+        plans = policy.search(state, goals, plans)[0]
+        predicted = model.predict(state, plans[:, :1])
+        around = model.heads[Memory].nearby(predicted[:, 0])[0]
+        state = model.advance(
+            state, plans[:, 0], around[range(len(goals)), (around - predicted).square().sum(-1).argmin(1)]
+        )
+        going = ~policy.task.is_met(model, state.summary, goals)
+        state, goals, plans = state[going], goals[going], plans[going]
+        if not len(goals):
+            break
+    return 1 - len(goals) / len(rows)
 
 
 def _as_experience(log: Log, device: torch.device) -> Experience:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from plannable.model.latent_model import LatentModel
@@ -145,7 +145,7 @@ def fit_heads(
     counts = [x.steps * first + x.later_steps * (steps - first) if isinstance(x, Trained) else 0 for x in settings]
 
     def train(index: int, objective: Objective, rate: float = 1.0) -> None:
-        own, share = settings[index], counts[index] / (sum(counts[index:]) + steps / 2)
+        own, share = settings[index], counts[index] / (sum(counts[index:]) + steps / 10)
         trainer = Trainer(objective, rate * own.learning_rate, own.weight_decay, seed, recipe.optimiser)
         trainer.finish(Budget(math.ceil(counts[index]), clock.share(share)), f"fit {kinds[index].name}", progress)
 
@@ -169,6 +169,12 @@ class GoalObjective(Objective):
         self.table = table
         self.imagined = table.imagined
         self.batch = (table.latents.is_cuda and self.settings.gpu_batch) or self.settings.batch
+
+    def with_history(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Bool[Tensor, "n 1"]:
+        """Say which rows are shown with the chunk before them. An agent's first decision has none."""
+        return (
+            (rows - self.table.block >= self.table.first[rows]) & (torch.rand(len(rows), device=rows.device) < share)
+        )[:, None]
 
     def sources(self, rows: Int[Tensor, "n"]) -> Float[Tensor, "n latent"]:
         half = len(rows) // 2

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from plannable.heads.base import Fitting, GoalObjective, Head, Trained
 from plannable.model.latent_model import LatentModel
-from plannable.model.layers import ResidualMLP, mlp
+from plannable.model.layers import ResidualMLP, Waves, mlp
 from plannable.model.table import LatentTable, draw, uniform_below
 from plannable.model.trainer import Losses
 
@@ -18,16 +18,39 @@ from plannable.model.trainer import Losses
 class DistanceSettings(Trained):
     hidden: int = 256
     depth: int = 0  # residual blocks
+    waves: int = 16  # Fourier features of each latent
 
 
 class DistanceHead(Head):
-    """An MLP reads `[z, goal, z - goal, |z - goal|]`. Nothing makes it symmetric."""
+    """An MLP reads `[z, goal, z - goal, |z - goal|]`. Nothing makes it symmetric.
+
+    One that `sees_motion` also reads the change of the latent over the last chunk, where that is known.
+    """
 
     unit: Tensor
 
-    def __init__(self, settings: DistanceSettings, latent: int, hidden: int, depth: int) -> None:
-        super().__init__(settings, latent=latent, hidden=hidden, depth=depth)
-        body = ResidualMLP(4 * latent, hidden, depth, hidden) if depth else mlp(4 * latent, hidden, hidden)
+    def __init__(
+        self,
+        settings: DistanceSettings,
+        latent: int,
+        hidden: int,
+        depth: int,
+        sees_motion: bool = False,
+        waves: int = 0,
+        directness: float = 0.0,
+    ) -> None:
+        super().__init__(
+            settings,
+            latent=latent,
+            hidden=hidden,
+            depth=depth,
+            sees_motion=sees_motion,
+            waves=waves,
+            directness=directness,
+        )
+        self.waves = Waves(latent, waves)
+        self.sees_motion, inputs = sees_motion, 2 * (latent + self.waves.width) + sees_motion * (latent + 1)
+        body = ResidualMLP(inputs, hidden, depth, hidden) if depth else mlp(inputs, hidden, hidden)
         self.hidden, self.out = nn.Sequential(body, nn.SiLU()), nn.Linear(hidden, 1)
         self.register_buffer("unit", torch.ones(()))  # the distance that an output of 1 stands for
 
@@ -35,17 +58,31 @@ class DistanceHead(Head):
     def new(cls, model: LatentModel, settings: DistanceSettings, previous: Self | None = None) -> Self:
         if previous is not None:
             return copy.deepcopy(previous).requires_grad_()
-        return cls(settings, model.config.latent, settings.hidden, settings.depth)
+        return cls(
+            settings,
+            model.config.latent,
+            settings.hidden,
+            settings.depth,
+            cls is Reach and model.config.predictor.history > 1,
+            settings.waves,
+        )
 
     def hot_layers(self) -> nn.Module:
         return self.hidden
 
     def forward(
-        self, latents: Float[Tensor, "*#batch latent"], goals: Float[Tensor, "*#batch latent"]
+        self,
+        latents: Float[Tensor, "*#batch latent"],
+        goals: Float[Tensor, "*#batch latent"],
+        change: Tensor | None = None,
     ) -> Float[Tensor, "*batch"]:
-        latents, goals = torch.broadcast_tensors(latents, goals)
+        """`change` is NaN or left out where it is not known."""
         gap = latents - goals
-        hidden = self.hidden(torch.cat([latents, goals, gap, gap.abs()], -1))
+        inputs = [*torch.broadcast_tensors(self.waves(latents), self.waves(goals)), gap, gap.abs()]
+        if self.sees_motion:
+            change = torch.full_like(gap, torch.nan) if change is None else change.expand_as(gap)
+            inputs += [change.nan_to_num(0), change[..., :1].isfinite()]
+        hidden = self.hidden(torch.cat(inputs, -1))
         with torch.autocast(hidden.device.type, enabled=False):  # bfloat16 would round to whole steps
             return F.softplus(self.out(hidden.float())[..., 0]) * self.unit
 
@@ -72,13 +109,24 @@ class Reach(DistanceHead):
         near_goals: float = 0.2  # the share of goals that lie within a backup
         own_goals: float = 0.5  # and within `longest_gap` steps of the same episode
         longest_gap: int = 100
+        measured_chunks: int = 5
+        with_history: float = 0.75  # the share of examples that show their motion, if the model has a history
 
     @classmethod
     def fit(cls, model: LatentModel, table: LatentTable, settings: Any, fitting: Fitting) -> Self:
         head = cls.new(model, settings, fitting.previous.get(cls))
         head.unit.fill_(settings.unit)
         fitting.train(ReachObjective(head, table), 1 / settings.update_slowdown if cls in fitting.previous else 1)
+        rows = fitting.held.windows(fitting.held.most_chunks(settings.measured_chunks) + 1, 2048)
+        needed = head(*fitting.held.latents[rows[:, [0, -1]]].unbind(1)).median() / (rows[0, -1] - rows[0, 0])
+        head.shape["directness"] = min(1.0, float(needed))
+        head.figures = {"directness": head.directness}
         return head
+
+    @property
+    def directness(self) -> float:
+        """The share of their time that held-out episodes needed to get where they went. An expert's is near 1."""
+        return self.shape["directness"]
 
 
 class ReachObjective(GoalObjective):
@@ -100,13 +148,21 @@ class ReachObjective(GoalObjective):
         )
         goal_latents, gaps = table.goals[goals], goals - rows
         with torch.no_grad():
-            backed_up = steps + self.target(table.latents[rows + steps], goal_latents)
+            backed_up = steps + self.target(table.latents[rows + steps], goal_latents, self._change(rows + steps))
             on_the_way = (gaps >= 0) & (gaps <= room)
             target = torch.where(on_the_way, torch.minimum(backed_up, gaps), backed_up)
-        excess = (self.head(self.sources(rows), goal_latents) - target) / self.head.unit
+        excess = (
+            self.head(self.sources(rows), goal_latents, self._change(rows, settings.with_history)) - target
+        ) / self.head.unit
         return {
             "expectile": (torch.where(excess > 0, settings.expectile, 1 - settings.expectile) * excess.square()).mean()
         }
+
+    def _change(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Tensor | None:
+        if not self.head.sees_motion:
+            return None
+        latents = self.table.latents
+        return (latents[rows] - latents[rows - self.table.block]).where(self.with_history(rows, share), torch.nan)
 
     @torch.no_grad()
     def after_step(self) -> None:

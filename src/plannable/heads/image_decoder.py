@@ -9,7 +9,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from plannable.data.episode import is_image
-from plannable.data.images import resize
+from plannable.data.images import fitted_size, resize
 from plannable.heads.base import Fitting, Head, Trained
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import mlp
@@ -26,13 +26,13 @@ class ImageDecoder(Head):
         batch: int = 64
         learning_rate: float = 3e-3
         hidden: tuple[int, ...] = (256, 128)
-        largest: int = 48  # pixels a side
+        largest: int = 48  # pixels along the longer side
         frames: int = 4096
 
-    def __init__(self, settings: Settings, latent: int, size: int) -> None:
-        super().__init__(settings, latent=latent, size=size)
-        self.layers = mlp(latent, *settings.hidden, 3 * size * size)
-        self.register_buffer("background", torch.zeros(size, size, 3))
+    def __init__(self, settings: Settings, latent: int, size: int, width: int | None = None) -> None:
+        super().__init__(settings, latent=latent, size=size, width=(width := width or size))
+        self.layers = mlp(latent, *settings.hidden, 3 * size * width)
+        self.register_buffer("background", torch.zeros(size, width, 3))
         self.register_buffer("scale", torch.ones(()))
 
     @classmethod
@@ -42,12 +42,11 @@ class ImageDecoder(Head):
         camera = next((name for name, x in columns.items() if is_image(x.row_shape) and table.having([name])), None)
         if camera is None or not (filmed := table.having([camera])):
             return None
-        size, rows = min(settings.largest, model.config.modalities[camera][0]), filmed.windows(1, settings.frames)[:, 0]
+        height, width = model.config.modalities[camera][:2]
+        size, rows = fitted_size(height, width, settings.largest), filmed.windows(1, settings.frames)[:, 0]
         blocks = [block for block in np.array_split(filmed.stored_rows(rows), 64) if len(block)]
-        frames = torch.cat([resize(torch.from_numpy(columns[camera].take(x)), size, size) for x in blocks]).to(
-            model.device
-        )
-        head = cls(settings, model.config.latent, size).to(model.device)
+        frames = torch.cat([resize(torch.from_numpy(columns[camera].take(x)), *size) for x in blocks]).to(model.device)
+        head = cls(settings, model.config.latent, *size).to(model.device)
         head.background.copy_(frames[:512].float().mean(0))
         head.scale.copy_((frames[:512] - head.background).square().mean().sqrt() + 1)
         fitting.train(ImageObjective(head, filmed.latents[rows], frames))

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from plannable.heads.base import Fitting, Head, Trained
 from plannable.model.dynamics import State
 from plannable.model.latent_model import LatentModel
-from plannable.model.layers import Chunks, Latent, mlp
+from plannable.model.layers import Chunks, Latent, Waves, mlp
+from plannable.model.recipe import Search
 from plannable.model.table import LatentTable
 from plannable.model.trainer import Losses, Objective
 
@@ -29,12 +30,15 @@ class Noise(Head):
         learning_rate: float = 4e-3
         transitions: int = 50_000
         hidden: int = 128
+        waves: int = 16  # Fourier features of the latent
         rank: int = 4
         dropout: float = 0.1
 
-    def __init__(self, settings: Settings, latent: int, chunk: int) -> None:
-        super().__init__(settings, latent=latent, chunk=chunk)
-        self.body = mlp(latent + chunk, settings.hidden, settings.hidden).append(nn.SiLU())
+    def __init__(self, settings: Settings, latent: int, chunk: int, stride: float = 1e9, waves: int = 0) -> None:
+        """`stride` is how far a typical chunk moves the latent, per dimension."""
+        super().__init__(settings, latent=latent, chunk=chunk, stride=stride, waves=waves)
+        self.waves = Waves(latent, waves)
+        self.body = mlp(self.waves.width + chunk, settings.hidden, settings.hidden).append(nn.SiLU())
         self.spread = nn.Linear(settings.hidden, (1 + settings.rank) * latent)
         self.change = nn.Linear(settings.hidden, latent)
         self.register_buffer("unit", torch.ones(()))
@@ -42,8 +46,10 @@ class Noise(Head):
     @classmethod
     def fit(cls, model: LatentModel, table: LatentTable, settings: Any, fitting: Fitting) -> Self:
         """It trains on the table, and is then scaled to the errors on held-out episodes."""
-        head = cls(settings, model.config.latent, model.config.chunk).to(model.device)
-        fitting.train(NoiseObjective(head, table.acted.transitions(model, settings.transitions)))
+        transitions = table.acted.transitions(model, settings.transitions)
+        stride = float(transitions[2].square().mean().sqrt()) + 1e-9
+        head = cls(settings, model.config.latent, model.config.chunk, stride, settings.waves).to(model.device)
+        fitting.train(NoiseObjective(head, transitions))
 
         def typical_miss(some: LatentTable) -> Tensor:
             """Take a median, since the rare large errors in unfamiliar states are epistemic rather than noise."""
@@ -54,7 +60,7 @@ class Noise(Head):
         return head
 
     def forward(self, latents: Latent, chunks: Float[Tensor, "*batch chunk"]) -> Float[Tensor, "*batch hidden"]:
-        return self.body(torch.cat([latents, chunks], -1))
+        return self.body(torch.cat([self.waves(latents), chunks], -1))
 
     def covariance(self, features: Tensor) -> tuple[Latent, Float[Tensor, "*batch rank latent"]]:
         """Give the deviation of each dimension's own noise, and the factors that the dimensions share."""
@@ -65,6 +71,10 @@ class Noise(Head):
         """Give that of the next latent, per dimension."""
         own, factors = self.covariance(features)
         return (own.square() + factors.square().sum(-2)).mean(-1)
+
+    def hazard(self, latents: Latent, chunks: Float[Tensor, "*batch chunk"], rules: Search) -> Float[Tensor, "*batch"]:
+        """Count the chunks that it is worth going round so much noise. Where the outcome is nearly certain, it is 0."""
+        return rules.aversion * (self.variance(self(latents, chunks)).sqrt() / self.shape["stride"] - rules.calm).relu()
 
     def sample(self, features: Tensor, normal: Float[Tensor, "*#batch latent+rank"]) -> Latent:
         own, factors = self.covariance(features)

@@ -13,8 +13,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from plannable.heads.base import Fitting, GoalObjective, Head, Trained
+from plannable.model.dynamics import motion_width
 from plannable.model.latent_model import LatentModel
-from plannable.model.layers import Latent, ResidualMLP
+from plannable.model.layers import Latent, ResidualMLP, Waves
 from plannable.model.table import LatentTable, draw
 from plannable.model.trainer import Losses
 
@@ -32,18 +33,36 @@ class ActionPrior(Head):
         weight_decay: float = 0.01
         width: int = 192
         depth: int = 2
+        waves: int = 16  # Fourier features of the latent
         modes: int = 6
         least_spread: float = 0.1
         longest_gap: int = 100  # steps
+        with_history: float = 0.6  # the share of examples that show their motion, if the model has a history
         observations: float = 4  # that a chunk counts as, since its actions are far from independent
 
-    def __init__(self, settings: Settings, latent: int, chunk: int, width: int, depth: int) -> None:
-        super().__init__(settings, latent=latent, chunk=chunk, width=width, depth=depth)
-        self.hidden = ResidualMLP(3 * latent + 3, width, depth, settings.modes * (2 * chunk + 1))
+    def __init__(
+        self, settings: Settings, latent: int, chunk: int, width: int, depth: int, history: int = 1, waves: int = 0
+    ) -> None:
+        super().__init__(settings, latent=latent, chunk=chunk, width=width, depth=depth, history=history, waves=waves)
+        self.history, self.waves = history, Waves(latent, waves)
+        self.hidden = ResidualMLP(
+            self.waves.width + 2 * latent + 3 + motion_width(latent, chunk, history),
+            width,
+            depth,
+            settings.modes * (2 * chunk + 1),
+        )
 
     @classmethod
     def fit(cls, model: LatentModel, table: LatentTable, settings: Any, fitting: Fitting) -> Self:
-        head = cls(settings, model.config.latent, model.config.chunk, settings.width, settings.depth)
+        head = cls(
+            settings,
+            model.config.latent,
+            model.config.chunk,
+            settings.width,
+            settings.depth,
+            min(2, table.history),
+            settings.waves,
+        )
         head = copy.deepcopy(fitting.previous.get(cls) or head).requires_grad_()
         fitting.train(PriorObjective(head, table))
         return head
@@ -52,23 +71,25 @@ class ActionPrior(Head):
         return self.hidden
 
     def forward(
-        self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"]
+        self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor
     ) -> tuple[Float[Tensor, "*batch modes"], Float[Tensor, "*batch modes chunk"], Float[Tensor, "*batch modes chunk"]]:
         """Give each mode's log weight, mean and deviation, for a goal that is `steps` away."""
         latents = latents.expand(*steps.shape, -1)
         goals = goals.expand(*steps.shape, -1)
         steps = steps.clamp(1, self.settings.longest_gap)
         time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
-        outputs = self.hidden(torch.cat([latents, goals, goals - latents, time], -1)).float()
+        outputs = self.hidden(
+            torch.cat([self.waves(latents), goals, goals - latents, time, motion.expand(*steps.shape, -1)], -1)
+        ).float()
         outputs = outputs.unflatten(-1, (self.settings.modes, -1))
         means, spreads = outputs[..., 1:].chunk(2, -1)
         return outputs[..., 0].log_softmax(-1), means, F.softplus(spreads) + self.settings.least_spread
 
     def negative_log_likelihood(
-        self, latents: Tensor, goals: Tensor, steps: Tensor, chunks: Tensor
+        self, latents: Tensor, goals: Tensor, steps: Tensor, motion: Tensor, chunks: Tensor
     ) -> Float[Tensor, "*batch"]:
         """It is given per dimension of the chunk, up to a constant."""
-        weights, means, spreads = self(latents, goals, steps)
+        weights, means, spreads = self(latents, goals, steps, motion)
         fits = -(((chunks[..., None, :] - means) / spreads).square() / 2 + spreads.log()).mean(-1)
         return -(weights + self.settings.observations * fits).logsumexp(-1) / self.settings.observations
 
@@ -82,7 +103,9 @@ class PriorObjective(GoalObjective):
         table, rows = self.table, draw(self.starts, self.batch)
         room = (table.last[rows] - rows).clamp_max(self.settings.longest_gap) - table.block + 1
         gaps = table.block + (room * torch.rand_like(room, dtype=torch.float32) ** 1.5).long().minimum(room - 1)
+        motion = table.state(torch.stack([(rows - table.block).clamp_min(0), rows], 1)).motion(self.head.history)
+        motion = motion * self.with_history(rows, self.settings.with_history)
         misfit = self.head.negative_log_likelihood(
-            self.sources(rows), table.goals[rows + gaps], gaps.float(), table.chunks(rows)
+            self.sources(rows), table.goals[rows + gaps], gaps.float(), motion, table.chunks(rows)
         )
         return {"likelihood": misfit.mean()}

@@ -1,13 +1,14 @@
 """The state of the world model, the one predictor that carries it forward, and the one rollout.
 
-The predictor is a causal transformer that is conditioned on actions by AdaLN-zero (Peebles and Xie, 2023).
+The predictor is a causal transformer that is conditioned on actions by AdaLN-zero (Peebles and Xie, 2023). With no
+attention it is a residual MLP, which is told of the motion that led to its frame.
 Tensors are time-major inside, so a window is a contiguous slice. A rollout computes each action's
 modulations once, caches keys and values until the window slides (positions are absolute, so the
 cache is then void), and in the last block computes only the token that it needs.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from plannable.model.layers import Latent, Projector, Trajectory, mlp
+from plannable.model.layers import Latent, Projector, Trajectory, Waves, mlp
 from plannable.model.recipe import PredictorConfig
 
 Tokens = Float[Tensor, "time *batch width"]
@@ -43,6 +44,17 @@ class State:
     def summary(self) -> Latent:
         """The one vector that heads read. A rollout gives the same for each state that it passes."""
         return self.latent
+
+    @property
+    def change(self) -> Latent:
+        """That of the latent over the last chunk, or NaN if there was none."""
+        return self.latent - (self.latents[..., -2, :] if self.latents.shape[-2] > 1 else torch.nan)
+
+    def motion(self, history: int) -> Float[Tensor, "*batch (history-1)*(latent+chunk+1)"]:
+        """Give each past change of the latent with its chunk and a 1, latest first, and zeros where unknown."""
+        changes = self.latents.diff(dim=-2)
+        known = torch.cat([changes, self.actions.nan_to_num(0), torch.ones_like(changes[..., :1])], -1).flip(-2)
+        return F.pad(known, (0, 0, 0, history - 1 - known.shape[-2])).flatten(-2)
 
     @property
     def batch(self) -> torch.Size:
@@ -72,6 +84,10 @@ class State:
     def path(self, rollout: Trajectory) -> Float[Tensor, "*batch chunks+1 latent"]:
         """Put the summary of this state before those of a rollout from it."""
         return join_time(self.unsqueeze(rollout.ndim - self.latents.ndim).summary[..., None, :], rollout)
+
+
+def motion_width(latent: int, chunk: int, history: int) -> int:
+    return (history - 1) * (latent + chunk + 1)
 
 
 def join_time(*parts: Float[Tensor, "*#batch time width"]) -> Float[Tensor, "*batch total width"]:
@@ -150,8 +166,11 @@ class Predictor(nn.Module):
     def __init__(self, latent: int, chunk: int, config: PredictorConfig) -> None:
         super().__init__()
         self.config, width = config, config.width
-        self.position = nn.Parameter(0.02 * torch.randn(config.history, latent))
-        self.embed = nn.Linear(latent, width) if latent != width else nn.Identity()
+        self.position = nn.Parameter(0.02 * torch.randn(config.history if config.heads else 1, latent))
+        self.waves = Waves(latent, config.waves)
+        self.embed = nn.Linear(self.waves.width, width) if self.waves.width != width else nn.Identity()
+        recalls = config.history > 1 and not config.heads
+        self.recall = nn.Linear(motion_width(latent, chunk, config.history), width, bias=False) if recalls else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         # Shift, scale and gate for each sub-block in turn. They start at zero: AdaLN-zero.
         outputs = config.depth * (6 if config.heads else 3) * width
@@ -167,6 +186,10 @@ class Predictor(nn.Module):
     ) -> Float[Tensor, "*batch time latent"]:
         """Give the successor of every frame of one window, each from the frames up to it."""
         modulations = self._modulations(actions.movedim(-2, 0))
+        if self.recall is not None:
+            states = (State(latents[..., : t + 1, :], actions[..., :t, :]) for t in range(latents.shape[-2]))
+            motions = torch.stack([state.motion(self.config.history) for state in states])
+            return self._run(latents.movedim(-2, 0), modulations, self._no_cache(), False, motions).movedim(0, -2)
         return self._run(latents.movedim(-2, 0), modulations, self._no_cache(), last_only=False).movedim(0, -2)
 
     def rollout(
@@ -182,16 +205,26 @@ class Predictor(nn.Module):
         singles = modulations.split(1)  # unlike slices, these share one gradient buffer
         cache, start = self._no_cache(), 0
         for end in range(known, len(actions) + 1):
-            if end > self.config.history:
+            motion = None
+            if self.recall is not None:
+                first = max(0, end - self.config.history)
+                past = State(torch.stack(frames[first:end], -2), actions[first : end - 1].movedim(0, -2))
+                start, motion = end - 1, past.motion(self.config.history)
+            elif end > self.config.history:
                 cache, start = self._no_cache(), end - self.config.history
             if end - start == 1:
                 window = frames[start][None], singles[start]
             else:
                 window = torch.stack(frames[start:end]), modulations[start:end]
-            predicted = self._run(*window, cache, last_only=True).squeeze(0)
+            predicted = self._run(*window, cache, True, motion).squeeze(0)
             frames.append(perturb(frames[-1], actions[end - 1], predicted) if perturb else predicted)
             start = end
         return torch.stack(frames[known:], -2)
+
+    def without_history(self) -> PredictorConfig:
+        """Remove the input of the motion, and return the configuration that is left."""
+        self.config, self.recall = replace(self.config, history=1), None
+        return self.config
 
     def _modulations(self, actions: Float[Tensor, "*batch chunk"]) -> Tensor:
         """A chunk of NaN is the null action. It has an input of its own, whose weights are its token."""
@@ -202,11 +235,19 @@ class Predictor(nn.Module):
     def _no_cache(self) -> list[list[Tensor]]:
         return [[] for _ in self.blocks]
 
-    def _run(self, frames: Tokens, modulations: Tensor, cache: list[list[Tensor]], last_only: bool) -> Tokens:
+    def _run(
+        self,
+        frames: Tokens,
+        modulations: Tensor,
+        cache: list[list[Tensor]],
+        last_only: bool,
+        motion: Tensor | None = None,
+    ) -> Tokens:
         """Pass the frames that follow those in `cache` through the blocks, and add them to it."""
         config, offset = self.config, len(cache[0])
         position = self.position[offset : offset + len(frames)]
-        x = self.embed(frames + position.reshape(len(frames), *[1] * (frames.ndim - 2), -1))
+        x = self.embed(self.waves(frames + position.reshape(len(position), *[1] * (frames.ndim - 2), -1)))
+        x = x if self.recall is None else x + self.recall(motion)
         parts = list(modulations.split(config.width, -1))
         branch = gate = None
         for block, tokens in zip(self.blocks, cache, strict=True):

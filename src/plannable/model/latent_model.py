@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from plannable.data.episode import ActionSpace
 from plannable.model.dynamics import Perturb, Predictor, State, join_time
 from plannable.model.encoders.base import ObservationEncoder
 from plannable.model.layers import Chunks, Latent, Trajectory
-from plannable.model.recipe import ModelConfig, Recipe
+from plannable.model.recipe import ModelConfig, Recipe, changed
 from plannable.runtime.errors import PlannableError, require
 
 
@@ -143,6 +143,12 @@ class LatentModel(nn.Module):
             "This imported checkpoint does not know how its actions were normalised, so it cannot take "
             "actions or plan. Run `plannable fit MODEL DATA` with the data that it was trained on."
         )
+
+    def drop_history(self) -> None:
+        """Predict from one frame from now on, as it did wherever no earlier one was known."""
+        predictor = self.predictor.without_history()
+        self.config = replace(self.config, predictor=predictor)
+        self.recipe = changed(self.recipe, {"model": {"predictor": {"history": 1}}})
 
     def fingerprint(self) -> str:
         """Name the encoder's weights, and so the meaning of a latent."""

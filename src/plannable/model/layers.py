@@ -58,6 +58,27 @@ class ResidualMLP(nn.Module):
         return self.out(nn.functional.silu(x))
 
 
+class Waves(nn.Module):
+    """Append random Fourier features (Tancik et al., 2020), since an MLP is slow to learn sharp edges of a smooth
+    input.
+    """
+
+    frequencies: Tensor
+
+    def __init__(self, latent: int, count: int, highest: float = 8.0) -> None:
+        super().__init__()
+        self.width = latent + 2 * count
+        scales = highest ** torch.linspace(0, 1, count) / latent**0.5
+        self.register_buffer("frequencies", torch.randn(latent, count) * scales, persistent=count > 0)
+
+    def forward(self, latents: Latent) -> Float[Tensor, "*batch width"]:
+        if self.width == latents.shape[-1]:
+            return latents
+        with torch.autocast(latents.device.type, enabled=False):
+            phases = latents.float() @ self.frequencies
+        return torch.cat([latents, phases.sin(), phases.cos()], -1)
+
+
 def patches(images: Float[Tensor, "n h w channels"], size: int) -> Float[Tensor, "n rows columns patch"]:
     """Cut images into squares, each flattened row by row."""
     count, height, width, _ = images.shape

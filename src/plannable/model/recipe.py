@@ -31,17 +31,18 @@ class PredictorConfig(Options):
     width: int = 128
     depth: int = 2
     hidden: int = 256  # of each block's MLP
-    heads: int = 0  # 0 leaves attention out, which a history of 1 has no use for
+    heads: int = 0  # 0 leaves attention out, and a history then enters as the motion that led to each frame
     head_width: int = 32
     dropout: float = 0.0
     action_hidden: int = 128
     projector: int = 0  # the hidden width of LeWM's output projector; 0 predicts the latent's change instead
+    waves: int = 0  # Fourier features of the latent
     null_action: bool = False  # whether it has a learned token for "the actions are unknown"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    modalities: Mapping[str, tuple[int, ...]]  # what the encoder takes: (size, size, 3), or the width of a row
+    modalities: Mapping[str, tuple[int, ...]]  # what the encoder takes: (height, width, 3), or the width of a row
     action_width: int  # of one raw action
     action_block: int = 5  # raw actions per chunk
     latent: int = 32
@@ -102,12 +103,16 @@ class Training(Options):
     batch: int = 128
     cpu_batch: int | None = None  # takes its place where there is no CUDA device
     frames: int = 4  # per window, unless the history or the rollout needs more
+    longest_gap: int = 0  # steps by which a window's last frame may follow the one before, if not by a chunk
+    history_pays: float | None = None  # The history is dropped unless it cuts the held-out error to this share.
     active_share: float = 0.25  # of a batch, which windows with actions keep however many passive ones there are
     held_out: float = 0.1
     learning_rate: float = 2e-3
     weight_decay: float = 0.01
     weights: Mapping[str, float] = field(default_factory=lambda: {"sigreg": 0.09, "fill": 0.1})  # of the named losses
     directions: int = 64  # of SIGReg
+    latent_noise: float = 0.1  # the deviation of the noise in the bottleneck
+    action_values: float = 12.0  # that a chunk counts as in the inverse loss, however many it has
     quadrature: tuple[int, float] = (17, 3.0)  # the knots of SIGReg's integral, and how far they reach
     rollout: int = 0  # chunks of the rollout loss while the encoder trains
     stop_gradient: bool = False
@@ -115,7 +120,9 @@ class Training(Options):
     small_shift: int = 2
     small_dataset: int = 50_000
     refine: float = 0.7  # steps of rollout training on frozen latents, per step of joint training
+    refine_batch: int | None = None  # None takes twice the batch
     refine_chunks: int = 5
+    refine_share: float = 0.35  # of the time that is left, under a time limit
     refine_rate: float = 1e-3
     checks: int = 10  # held-out measurements after the one at step 0, and twice as many under a time limit
     overfit_rise: float = 1.15  # A timed run ends early at this held-out error over its lowest,
@@ -126,7 +133,7 @@ class Training(Options):
 
 
 class FitSize(Options):
-    frames_per_step: int = 30  # The steps grow with the data, from `base_steps` to `most_steps`.
+    frames_per_step: int = 10  # The steps grow with the data, from `base_steps` to `most_steps`.
     base_steps: int = 3000
     most_steps: int = 40_000
     per_training_step: float = 4.0  # the most steps for each of joint training
@@ -137,21 +144,10 @@ class FitSize(Options):
     worse: float = 0.25  # of "nothing changes". Data on which the error doubles, and rises so much, is another world's
 
 
-class Trial(Options):
-    """`fit` chooses the default planner and cost by these rules. The first of `candidates` is the fallback."""
-
-    candidates: tuple[tuple[str, str], ...] = (("guided", "reach"), ("cem", "reach"), ("guided", "hybrid"))
-    routed: tuple[str, str] = ("guided_hierarchical", "hierarchical")  # tried first, below and above `little_data`
-    little_data: int = 20_000  # frames with actions
-    with_momentum: tuple[str, str] = ("lookahead", "closest")
-    fewest_frames: int = 1500  # A model of fewer is no judge, and its landmarks are too coarse to head for.
-    goals: int = 48
-    good_enough: float = 0.95
-    significance: float = 0.05
-    work: float = 5e5  # decisions times the predictor's parameters, for each step of fitting
-
-
 STRATEGIES: dict[str, Settings] = {
+    "auto": dict(
+        samples=48, iterations=2, elites=8, horizon=6, spread=0.3, proposals=64, patience=2.0, trust=32.0, adapts=True
+    ),
     "cem": dict(samples=128, iterations=4, elites=12, horizon=3),
     "lookahead": dict(samples=128, iterations=3, elites=12, horizon=6),
     "guided": dict(samples=64, iterations=2, elites=8, horizon=8, spread=0.1, proposals=128),
@@ -163,7 +159,7 @@ STRATEGIES: dict[str, Settings] = {
 
 
 class Search(Options):
-    planner: str | None = None  # None takes the trial's choice
+    planner: str | None = None  # None takes `auto` with `reach`, or what the model has heads for
     cost: str | None = None
     strategies: Mapping[str, Settings] = field(default_factory=STRATEGIES.copy)  # each of a "search", by default CEM
     proposal_noise: float = 0.75  # of a mode's own deviation
@@ -176,6 +172,8 @@ class Search(Options):
     constraint_points: int = 10  # along a chunk
     feasible: float = 1.2  # A chunk may cover this many times its steps, by `reach`,
     infeasible_penalty: float = 2.0  # and each further step costs this much.
+    calm: float = 0.5  # The noise of a chunk may be this share of a typical chunk's movement,
+    aversion: float = 4.0  # and each whole share beyond it counts as so many chunks lost.
     futures: int = 12  # that a risk-aware agent samples for each candidate
     explorer_memory: int = 2048  # decisions of its own
     explorer_discount: float = 0.7  # per chunk, since predictions in unknown territory soon mean little
@@ -206,12 +204,13 @@ class Updating(Options):
     gain: float = 0.9  # the most that a candidate's error may be, over the present model's, on all reported transitions
     harm: float = 1.5  # and the most on any one contributor's, or on old data that still holds
     learned: float = 0.25  # of the error of "nothing changes", where old data is superseded
+    goals: int = 48  # that the candidate and the present model try in imagination
     lost_goals: float = 0.15
     practice_batch: int = 512  # of `practise`, in imagined environments and in training
 
 
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-ENCODERS = {"image": "conv", "sensors": "mlp", "audio": "log_mel", "text": "sentence"}
+ENCODERS = {"image": "keypoints", "sensors": "mlp", "audio": "log_mel", "text": "sentence"}
 HEADS = (
     *("memory", "reach", "prior", "noise", "trm", "task", "decoder", "image_decoder"),
     *("routes", "anchors", "uncertainty", "surprise"),
@@ -227,7 +226,6 @@ class Recipe(Options):
     training: Training = Training()
     heads: Mapping[str, Settings | None] = field(default_factory=lambda: {name: {} for name in HEADS})
     fitting: FitSize = FitSize()
-    trial: Trial = Trial()
     planning: Search = Search()
     safety: Safety = Safety()
     updating: Updating = Updating()

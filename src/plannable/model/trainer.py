@@ -35,6 +35,11 @@ class Objective(nn.Module):
         """This runs after each update of the parameters."""
 
 
+def mean_where(values: Tensor, counted: Tensor, axis: int | None = None) -> Tensor:
+    """Give this rank's part of the mean over the counted values of all ranks."""
+    return (values * counted).mean(axis) / ranks.global_mean(counted.float().mean()).clamp_min(1e-6)
+
+
 @dataclass(frozen=True)
 class Status:
     step: int

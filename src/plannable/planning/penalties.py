@@ -1,4 +1,4 @@
-"""Pose a model's planning problem, with penalties that compose: a constraint, risk, novelty and infeasibility."""
+"""Pose a planning problem, with penalties that compose: a constraint, risk, hazard, novelty and infeasibility."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from plannable.heads.distances import Reach
 from plannable.heads.noise import Noise
+from plannable.heads.prior import ActionPrior
 from plannable.model.dynamics import State
 from plannable.planning.problem import Candidates, Problem, within_reach
 from plannable.tasks.observation import Cost, Costs, Latents
@@ -99,6 +100,29 @@ def novelty(model: WorldModel, imagined: Imagined) -> Costs:
     """Among plans that are all out of distribution, the later and the milder that is, the better."""
     scores = model.ood_score(imagined.state, imagined.candidates, imagined.expected, observed=False)
     return model.recipe.planning.novelty_penalty * torch.where(scores > 1, 1 + scores.log(), 0).mean(-1)
+
+
+def hazard(model: WorldModel, imagined: Imagined) -> Costs:
+    """Charge for passing where the outcome of an action is far from certain."""
+    before = imagined.state.path(imagined.expected)[:, :, :-1]
+    return model.action_block * model.heads[Noise].hazard(before, imagined.candidates, model.recipe.planning).sum(-1)
+
+
+def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Costs:
+    """Charge for actions that the data would not have taken, since a search finds the model's errors there.
+
+    The charge is their negative log-likelihood under the action prior. It counts for as little as the logged behaviour
+    was direct, so it holds a plan close to an expert's demonstrations and leaves it free where the data wandered.
+    """
+    prior, reach, state = model.heads[ActionPrior], model.heads[Reach], imagined.state
+    before, goal = state.path(imagined.expected)[:, :, :-1], imagined.goal
+    elapsed = model.action_block * torch.arange(before.shape[2], device=goal.device)
+    steps = (reach(state.summary, goal, state.change)[:, None, None] - elapsed).clamp_min(model.action_block)
+    unknown = model.begin(goal[0]).motion(prior.history)  # With a history, the likeliest is to go on as before.
+    misfit = prior.negative_log_likelihood(
+        before, goal[:, None, None], steps.expand(before.shape[:3]), unknown, imagined.candidates
+    )
+    return weight * reach.directness**6 * misfit.mean(-1)
 
 
 def infeasibility(model: WorldModel, imagined: Imagined) -> Costs:

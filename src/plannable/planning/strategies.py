@@ -24,6 +24,10 @@ class Strategy:
     search: Planner | None  # None follows the best proposal as it is
     proposals: int = 0  # plans drawn from the action prior, the best of which starts the search
     subgoals: bool = False  # aim at the next landmark on a remembered route, rather than at the goal
+    adapts: bool = (
+        False  # take routes only where they know better, search as widely as the prior varies, and shun noise
+    )
+    trust: float = 0.0  # the steps that a nat of implausibility costs, for each value of a chunk
     avoids_leaps: bool = False  # penalise infeasible transitions
     patience: float = 2.5  # the horizon slack: the longest time that a proposal allows, over what `reach` needs
 
@@ -40,10 +44,12 @@ Planning = str | Planner | Strategy | None
 
 
 def defaults(model: WorldModel) -> tuple[str, str]:
-    """Name the model's default planner and cost, which its recipe or else the trial of `fit` has chosen."""
-    chosen = model.record.get("planning", {}) if Reach in model.heads else {"cost": "latent"}
-    settings = model.recipe.planning
-    return settings.planner or chosen.get("planner", "cem"), settings.cost or chosen.get("cost", "reach")
+    """Name the model's default planner and cost. One of format version 2 keeps its own until it is fitted again."""
+    settings, chosen = model.recipe.planning, model.record.get("planning", {}) if Reach in model.heads else {}
+    planner = chosen.get("planner", "auto" if Reach in model.heads and ActionPrior in model.heads else "cem")
+    return settings.planner or planner, settings.cost or chosen.get(
+        "cost", "reach" if Reach in model.heads else "latent"
+    )
 
 
 def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
@@ -72,14 +78,12 @@ def propose(
     prior, codec, goal, state = model.heads[ActionPrior], model.codec, goal[:, None], state.unsqueeze()
     samples, horizon = strategy.proposals, strategy.horizon
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
-    slack = 1 + (strategy.patience - 1) * torch.where(
-        free[:, 0], torch.linspace(0, 1, samples, device=goal.device), 0.5
-    )
-    steps = model.heads[Reach](state.summary, goal) * slack
+    slack = torch.linspace(1, strategy.patience, samples, device=goal.device)
+    steps = model.heads[Reach](state.summary, goal, state.change) * slack
     low, high = codec.bounds()
     chunks = []
     for _ in range(horizon):
-        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block))
+        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), state.motion(prior.history))
         gumbel = -torch.empty_like(weights).exponential_(generator=generator).log()
         mode = (weights + free * gumbel).argmax(-1)[..., None, None]
         mean, spread = (x.take_along_dim(mode, -2).reshape(*steps.shape, codec.block, -1) for x in (means, spreads))

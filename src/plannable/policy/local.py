@@ -16,6 +16,7 @@ from torch import Tensor
 
 from plannable.data.observations import Observation
 from plannable.data.transitions import Trail
+from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
 from plannable.heads.noise import Noise
 from plannable.heads.routes import Routes
@@ -24,7 +25,18 @@ from plannable.inference.folding import compile_between_products, optimised
 from plannable.model.dynamics import State
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.mcts import MCTS
-from plannable.planning.penalties import Constraint, Imagined, Limits, Penalty, Risk, infeasibility, novelty, pose
+from plannable.planning.penalties import (
+    Constraint,
+    Imagined,
+    Limits,
+    Penalty,
+    Risk,
+    hazard,
+    implausibility,
+    infeasibility,
+    novelty,
+    pose,
+)
 from plannable.planning.problem import Plans, within_reach
 from plannable.planning.sampling import SamplingPlanner
 from plannable.planning.strategies import Planning, Strategy, defaults, make_strategy, propose
@@ -83,8 +95,6 @@ class LocalPolicy:
             model = model.fork()
             model.recipe = model.recipe.with_settings(settings, ("planning", "safety"))
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
-        if risk and not (planner or model.recipe.planning.planner) and make_strategy(None, model).subgoals:
-            planner = "cem"  # a route is the shortest way, however risky
         self.model, self.profile, self.strategy = model, profile_of(model), make_strategy(planner, model)
         self._cautious, self._warm_start, self._seed, self._version = cautious, warm_start, seed, version
         self._checks, self._risk, safety = cautious and Uncertainty in model.heads, risk, model.recipe.safety
@@ -194,7 +204,7 @@ class LocalPolicy:
             guess[:, 0 if warm is None else -1 :] = staying[:, None]
         plain = [partial(self._solve, task, is_careful) for is_careful in (False, True)]
         quick, careful = self._graphs if self._graphs and task is None else plain
-        inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), goal)
+        inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), self._aim(state, goal, task))
         plans, verdicts, strays, mendable = quick(*inputs, guess, *limits)
         if mendable.any():
             some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
@@ -204,15 +214,23 @@ class LocalPolicy:
         require(not plans.isnan().any(), "The model or the cost gave NaN, so there is no plan. Check the observation.")
         return plans, STATUSES[verdicts.cpu().numpy()], strays.cpu().numpy()
 
+    def _aim(self, state: State, goal: Tensor, task: Task | None) -> Tensor:
+        """Give the next subgoal, or the goal itself."""
+        strategy, heads = self._strategy_for(task), self.running.heads
+        if strategy.adapts and Routes in heads:
+            return heads[Routes](state, goal, heads[Reach](state.summary, goal, state.change))
+        return heads[Routes](state, goal) if strategy.subgoals else goal
+
     def _solve(self, task: Task | None, careful: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Pick a subgoal, propose, optimise and judge, with no wait for the device. A careful search avoids novelty."""
+        """Propose, optimise and judge, with no wait for the device. A careful search avoids novelty."""
         model, strategy, settings = self.running, self._strategy_for(task), self.model.recipe.planning
         latents, actions, observed, goal, first, *rest = inputs
         state, limits, planner = State(latents, actions), tuple(rest), strategy.search
-        goal = model.heads[Routes](state.summary, goal) if strategy.subgoals else goal
         cost = partial(task.score, model) if task else self.cost
         penalties: list[Penalty] = [self._constraint] if self._constraint else []
         penalties += [partial(infeasibility, model)] * strategy.avoids_leaps + [partial(novelty, model)] * careful
+        penalties += [partial(hazard, model)] * (strategy.adapts and Noise in model.heads)
+        penalties += [partial(implausibility, model, strategy.trust)] * (strategy.trust > 0)
         draws = settings.futures, strategy.horizon
         risk = Risk(self._risk, model.heads[Noise].draw(draws, self.generator)) if self._risk else None
         problem, plans = pose(model, state, goal, cost, limits, penalties, risk), first

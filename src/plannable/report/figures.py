@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from plannable.envs.pusht.drawing import draw
+from plannable.envs.collection import make_simulator
 from plannable.envs.tworoom import GOAL_RADIUS, HIGH, LOW, SIZE, TwoRoom, route_length
 from plannable.evaluation.evaluate import Result
 from plannable.evaluation.runner import Estimate, rate
@@ -66,17 +66,17 @@ def _bars(suite: str, rates: dict[str, Estimate], baselines: int) -> Picture:
 ATTEMPTS, FRAMES, TILE = 3, 6, 160
 
 
-def attempts_section(result: Result) -> Section:
-    pictures, outcome = [], result.outcome
+def attempts_section(result: Result, remark: str = "") -> Section:
+    pictures, outcome, simulator = [], result.outcome, make_simulator(result.suite.env)
     for index in range(min(ATTEMPTS, len(result.suite))):
         steps = np.linspace(0, outcome.steps[index], FRAMES).astype(int)
         states = np.concatenate([outcome.paths[index, steps], result.suite.goals[index, None]])
         axes = new_plot(9, 1.6)
-        axes.imshow(np.concatenate(list(draw(states, TILE)), 1))
+        axes.imshow(np.concatenate(list(simulator.observe(states, TILE, np.random.default_rng(0))), 1))
         axes.set_xticks(TILE * (np.arange(FRAMES + 1) + 0.5), [*(f"step {step}" for step in steps), "the goal"])
         axes.set_yticks([])
         pictures.append(picture(axes, "Reached" if outcome.success[index] else "Not reached"))
-    text = f"The first goals of {result.suite.name}. The green T is scenery: the goal is the image on the right."
+    text = f"The first goals of {result.suite.name}. The goal is the image on the right. {remark}".strip()
     return Section("Attempts", text, pictures, columns=1)
 
 

@@ -23,17 +23,6 @@ class Budget:
     def used(self, steps: int, seconds: float) -> float:
         return max(steps / self.steps, seconds / max(self.seconds, 1e-3))
 
-    def meter(self) -> Callable[[int], bool]:
-        """Give a function that counts further steps from now on, and says whether the budget allows them."""
-        began, spent = time.monotonic(), 0
-
-        def allows(steps: int) -> bool:
-            nonlocal spent
-            spent += steps
-            return self.used(spent, time.monotonic() - began) <= 1
-
-        return allows
-
 
 @dataclass(frozen=True)
 class Clock:

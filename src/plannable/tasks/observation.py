@@ -68,6 +68,20 @@ class AlongPlan:
         return self.distance(latents, goal[:, None, None]).sqrt()
 
 
+@dataclass(frozen=True)
+class Arrival:
+    """It averages the fewest steps that have remained so far, since momentum may carry a system past its goal."""
+
+    reach: Reach
+
+    def __call__(self, latents: Latents, goal: Float[Tensor, "problems latent"]) -> Costs:
+        return self.residuals(latents, goal).square().mean(-1)
+
+    def residuals(self, latents: Latents, goal: Tensor) -> Residuals:
+        changes = torch.nn.functional.pad(latents.diff(dim=2), (0, 0, 1, 0), value=torch.nan)
+        return self.reach(latents, goal[:, None, None], changes).cummin(-1).values.sqrt()
+
+
 class Closest(Terminal):
     """It measures at a plan's closest approach, since systems with momentum cannot rest on every goal."""
 
@@ -113,4 +127,6 @@ def make_cost(name: str, model: WorldModel) -> Cost:
     kind = DISTANCES[name]
     require(kind is not TaskDistance or kind in model.heads, "The cost 'task' needs `fit` on data that logs a state.")
     heads = (model.with_head(kind) if kind in (ShuffledTRM, ShortTRM) else model).heads  # controls are fitted on demand
-    return (AlongPlan if kind is Reach else Terminal)(heads[kind])
+    if kind is not Reach:
+        return Terminal(heads[kind])
+    return Arrival(heads[Reach]) if heads[Reach].sees_motion else AlongPlan(heads[Reach])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from plannable.data.corpus import Corpus
 from plannable.data.store import ACTIONS, OBSERVED, Column, cached
+from plannable.model.recipe import Training
 from plannable.runtime import ranks
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
@@ -54,9 +55,13 @@ def gather(column: Column, rows: np.ndarray, device: torch.device, pool: ThreadP
 
 
 class Windows:
-    """Draws uniform windows of `frames` frames, `stride` steps apart, that never cross an episode's end."""
+    """Draws uniform windows of `frames` frames, `stride` steps apart, that never cross an episode's end.
 
-    def __init__(self, corpus: Corpus, frames: int, stride: int) -> None:
+    With a `longest_gap`, the last frame comes at any time up to so many steps after the one before it.
+    """
+
+    def __init__(self, corpus: Corpus, frames: int, stride: int, longest_gap: int = 0) -> None:
+        self._delay, self._lasts = max(0, longest_gap - stride), corpus.starts + corpus.lengths - 1
         self._span, self._stride, self._starts = (frames - 1) * stride, stride, corpus.starts
         self._edges = np.concatenate([[0], np.maximum(corpus.lengths - self._span, 0).cumsum()])
         require(len(self), f"No episode lasts the {self._span} steps of a window. Bring longer episodes.")
@@ -71,20 +76,21 @@ class Windows:
         picks = rng.integers(len(self), size=count)
         episodes = np.searchsorted(self._edges, picks, side="right") - 1
         rows = (self._starts[episodes] + picks - self._edges[episodes])[:, None] + np.arange(self._span + 1)
-        return rows[:, :: self._stride], rows[:, :-1]
+        frames = rows[:, :: self._stride].copy()
+        if self._delay:
+            frames[:, -1] += rng.integers(np.minimum(self._lasts[episodes] - rows[:, -1], self._delay) + 1)
+        return frames, rows[:, :-1]
 
 
 class WindowBatches:
     """Each step's windows: their raw actions, what they have (actions, then each modality), and their frames.
 
-    Those with actions keep at least `share` of a batch. Each rank takes its share of one global batch.
+    Those with actions keep at least their `active_share` of a batch. Each rank takes its share of one global batch.
     """
 
-    def __init__(
-        self, corpus: Corpus, frames: int, stride: int, batch: int, seed: int, device: torch.device, share: float = 0.25
-    ) -> None:
+    def __init__(self, corpus: Corpus, settings: Training, stride: int, seed: int, device: torch.device) -> None:
         self._corpus, self._seed, self._device = corpus, seed, device
-        self._pools = _pools(corpus, frames, stride, batch, share)
+        self._pools = _pools(corpus, settings, stride)
         self._columns = [ACTIONS, *(OBSERVED + name for name in corpus.observations)]
         self._share = slice(ranks.rank(), None, ranks.world_size())
         self._pool = ThreadPoolExecutor(10)
@@ -116,14 +122,14 @@ class WindowBatches:
         return [gather(self._corpus.actions, actions, self._device), torch.from_numpy(has), *observed]
 
 
-def _pools(corpus: Corpus, frames: int, stride: int, batch: int, share: float) -> list[tuple[Windows, int]]:
+def _pools(corpus: Corpus, settings: Training, stride: int) -> list[tuple[Windows, int]]:
     """Windows with actions keep a share of the batch, however many passive ones there are."""
+    frames, batch, share = settings.frames, settings.batch, settings.active_share
+    windows = partial(Windows, frames=frames, stride=stride, longest_gap=settings.longest_gap)
     usable = corpus.where(corpus.lengths > (frames - 1) * stride)
     if usable.is_active.all() or not usable.is_active.any():
-        return [(Windows(corpus, frames, stride), batch)]
-    active, passive = (
-        Windows(usable.where(chosen), frames, stride) for chosen in (usable.is_active, ~usable.is_active)
-    )
+        return [(windows(corpus), batch)]
+    active, passive = (windows(usable.where(chosen)) for chosen in (usable.is_active, ~usable.is_active))
     count = min(batch - 1, math.ceil(batch * max(share, len(active) / (len(active) + len(passive)))))
     return [(active, count), (passive, batch - count)]
 

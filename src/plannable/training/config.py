@@ -46,18 +46,18 @@ class TrainConfig:
     width: int | None = None
     """Of the predictor, 128 for `small`. The convolutional encoder and the fitted heads grow with it."""
     history: int | None = None
-    """Frames that the predictor attends to. Use 2 or more where one frame does not show velocities."""
+    """Frames that the predictor and the heads see. By default 2 if that predicts clearly better than 1."""
     batch: int | None = None
     """Windows per step, over all devices."""
     learning_rate: float | None = None
     rollout: int | None = None
     """Chunks of the open-loop rollout loss while the encoder trains. Refining the predictor always uses one."""
     shift: int | None = None
-    """Largest random shift of a training frame, in pixels. By default on for small datasets."""
+    """Largest random shift of a training frame, in pixels. For `small` it is 2."""
     sigreg: float | None = None
-    """Weight of SIGReg, which keeps latents from collapsing."""
+    """Weight of SIGReg, which keeps latents from collapsing. `small` needs it only with --inverse 0."""
     reconstruct: float | None = None
-    """Weight of redrawing a frame from its latent, which keeps details that prediction alone would drop."""
+    """Weight of redrawing what moves, and of reading sensors back, which keeps details that prediction would drop."""
     inverse: float | None = None
     """Weight of guessing the actions between two latents, which keeps what the actions move."""
     straighten: float = 0.0
@@ -82,8 +82,8 @@ class TrainConfig:
         require((self.rollout or 0) <= MAX_CHUNKS, f"--rollout must be at most {MAX_CHUNKS}.")
         require((self.batch or 2) >= 2 and (self.latent or 2) >= 2, "--batch and --latent must be at least 2.")
 
-    def recipe(self, needed_history: int = 1) -> Recipe:
-        """Change the preset by these options, and give it the history that the data asks for."""
+    def recipe(self, has_gpu: bool = False) -> Recipe:
+        """Change the preset by these options."""
 
         def given(*names: str) -> dict[str, Any]:
             return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -91,6 +91,9 @@ class TrainConfig:
         training = given("steps", "batch", "learning_rate", "rollout", "shift", "held_out", "stop_gradient")
         training["weights"] = given("sigreg", "reconstruct", "inverse", "straighten")
         training |= {"cpu_batch": None} if self.batch else {}
+        training |= {"history_pays": None} if self.history else {}
+        if self.preset == "small" and self.inverse == 0:  # Nothing else would keep the latents from collapsing.
+            training |= {"objective": "lewm", "weights": {"sigreg": 0.09, "prediction": 1.0} | training["weights"]}
         encoders: dict[str, Settings] = {"image": {"size": self.image_size}} if self.image_size else {}
         encoders |= {"text": {"weights": self.sentence_encoder}} if self.sentence_encoder != SENTENCE_ENCODER else {}
         recipe = changed(Recipe(), PRESETS[self.preset])
@@ -98,9 +101,10 @@ class TrainConfig:
         if width := self.width:
             predictor = {"width": width, "hidden": 2 * width, "depth": 2 if width < 256 else 3}
             recipe = changed(recipe, {"model": {"predictor": predictor, "projector": 2 * width}})
-        history = self.history or max(needed_history, recipe.model.predictor.history)
-        predictor = {"history": history, "heads": recipe.model.predictor.heads or (4 if history > 1 else 0)}
-        return changed(recipe, {"model": {"predictor": predictor}}).with_heads_to_scale().with_settings(self.settings)
+        if has_gpu and recipe.encoders["image"]["name"] == "keypoints":
+            recipe = changed(recipe, {"encoders": {"image": {"cells": GPU_CELLS}}})
+        recipe = changed(recipe, {"model": {"predictor": given("history")}})
+        return recipe.with_heads_to_scale().with_settings(self.settings)
 
 
 LEWM_PREDICTOR = PredictorConfig(
@@ -108,9 +112,29 @@ LEWM_PREDICTOR = PredictorConfig(
 )
 PLDM_WEIGHTS = {"variance": 4.0, "covariance": 1.0, "time_variance": 0.25, "time_covariance": 0.01, "smoothness": 0.25}
 
+GPU_CELLS = 1024
+CONTROL_WEIGHTS = {
+    "prediction": 1.0,
+    "bottleneck": 0.1,
+    "inverse": 0.5,
+    "reconstruct": 8.0,
+    "attend": 2.0,
+    "retain": 400.0,
+}
+
 PRESETS: dict[str, Settings] = {  # as changes to the default recipe
-    "small": {"training": {"weights": {"reconstruct": 4.0, "inverse": 0.5}}},
-    "pldm": {"training": {"objective": "pldm", "weights": {"inverse": 0.5, **PLDM_WEIGHTS}}},
+    "small": {
+        "model": {"predictor": {"history": 2, "waves": 32}},
+        "training": {
+            **{"objective": "control", "weights": {"sigreg": 0.0, **CONTROL_WEIGHTS}, "learning_rate": 4e-3},
+            **{"cpu_batch": 32, "shift": 2, "longest_gap": 100, "history_pays": 0.7, "later_stages": (0.55, 0.7)},
+            **{"refine": 1.5, "refine_batch": 256, "refine_chunks": 3, "refine_rate": 3e-3},
+        },
+    },
+    "pldm": {
+        "encoders": {"image": {"name": "conv"}},
+        "training": {"objective": "pldm", "weights": {"inverse": 0.5, **PLDM_WEIGHTS}},
+    },
     "dino": {"encoders": {"image": {"name": "dino"}}, "training": {"shift": 0}},
     "lewm": {
         "encoders": {"image": {"name": "vit"}},

@@ -14,10 +14,9 @@ from plannable.model.table import LatentTable, encoding_work
 from plannable.planning.strategies import make_strategy
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
-from plannable.runtime.progress import Budget, Clock, Progress, silent
+from plannable.runtime.progress import Clock, Progress, silent
 from plannable.training.config import FitConfig
 from plannable.training.monitor import final_check
-from plannable.training.selection import choose_planning
 from plannable.world import checkpoint
 from plannable.world.world_model import WorldModel
 
@@ -34,7 +33,7 @@ def fit(
     config.check()
     clock = Clock.start(config.minutes)
     model = checkpoint.load(path, device, fitted=False)
-    changeable = ("heads", "optimiser", "fitting", "trial", "planning", "safety", "updating")
+    changeable = ("heads", "optimiser", "fitting", "planning", "safety", "updating")
     model.recipe = spelt_out(model.recipe.with_settings(config.settings, changeable))
     with exclusive(Path(path)), torch.random.fork_rng([]):
         if "imported_from" in model.record:  # all that it knows of its actions came from an earlier fit
@@ -64,7 +63,7 @@ def encode_tables(
 def fit_model(
     model: WorldModel, train: LatentTable, held: LatentTable, config: FitConfig, clock: Clock, progress: Progress
 ) -> None:
-    """Measure the networks, then give the model its heads and its default planner."""
+    """Measure the networks, then give the model its heads."""
     model.eval().requires_grad_(False)
     errors, before = final_check(model, train.acted, held), model.record.get("held_out", {}).get("error", math.inf)
     require(
@@ -76,10 +75,8 @@ def fit_model(
     steps = model.record["fit_steps"] = config.steps or default_steps(model, train)
     model.heads = fit_heads(model, train, held, steps, seed=config.seed, clock=clock, progress=progress)
     model.record["held_out"] = errors | {name: x for head in model.heads for name, x in head.figures.items()}
+    model.record.pop("planning", None)  # which format version 2 chose for its own heads
     if train.corpus.is_active.any():
-        work = model.recipe.trial.work * (30 if model.device.type == "cuda" else 1) * steps
-        budget = Budget(work / sum(p.numel() for p in model.predictor.parameters()), clock.share(0.8))
-        model.record["planning"] = choose_planning(model, train, held, budget, progress)
         make_strategy(None, model)  # A default that the recipe names has to exist.
 
 

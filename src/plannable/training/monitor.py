@@ -77,6 +77,15 @@ def final_check(model: WorldModel, train: LatentTable, held: LatentTable) -> dic
     return {"episodes": len(held.corpus), **errors}
 
 
+@torch.no_grad()
+def error_with_history(model: WorldModel, held: LatentTable) -> float:
+    """Give the error of a prediction from the whole history, over that of one from a single frame."""
+    rows = held.windows(held.most_chunks(held.history) + 1, 4096)
+    chunks, future = held.chunks(rows[:, -2:-1]), held.latents[rows[:, -1:]]
+    full, single = ((model.predict(held.state(rows[:, x:-1]), chunks) - future).square().mean() for x in (0, -2))
+    return float(full / (single + 1e-12))
+
+
 def check_health(errors: dict[str, Any], step: int, on_training_data: Callable[[], dict[str, Any]]) -> None:
     """A few held-out episodes may hardly move, so a collapse has to show on the training data too."""
     variance = errors["variance"]

@@ -1,22 +1,26 @@
 """The objectives of the networks. Terms against collapse are statistics of the global batch, over all ranks."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
+from scipy.fft import dct
 from torch import Tensor, nn
 
 from plannable.model.dynamics import Predictor
-from plannable.model.encoders.base import some_of
+from plannable.model.encoders.base import Window, some_of
 from plannable.model.latent_model import LatentModel
-from plannable.model.layers import mlp
+from plannable.model.layers import ResidualMLP, mlp
 from plannable.model.metrics import straightness
+from plannable.model.recipe import ModelConfig
 from plannable.model.table import LatentTable, draw
-from plannable.model.trainer import Losses, Objective
+from plannable.model.trainer import Losses, Objective, mean_where
 from plannable.runtime.errors import require
 from plannable.runtime.ranks import from_first_rank, global_mean, world_size
 from plannable.training.config import PLDM_WEIGHTS
 
-LOSSES = ["prediction", "rollout", "reconstruct", "inverse", "fill", "straighten", "sigreg", *PLDM_WEIGHTS]
+LOSSES = ["prediction", "rollout", "reconstruct", "inverse", "fill", "straighten", "sigreg"]
+LOSSES += ["bottleneck", "attend", "effect", "retain", *PLDM_WEIGHTS]
 
 
 class JointObjective(Objective):
@@ -27,16 +31,32 @@ class JointObjective(Objective):
         self.model, self.settings, self.weights = model, model.recipe.training, model.recipe.training.weights
         for name in self.weights:
             require(name in LOSSES, f"There is no loss '{name}' to weigh. Choose from {LOSSES}.")
-        if self.weights.get("inverse"):
-            self.inverse = mlp(2 * model.config.latent, 128, model.config.chunk)
-        encoders = model.encoder.named.values() if self.weights.get("reconstruct") else ()
-        heads = {str(index): encoder.reconstruction_head(model.config) for index, encoder in enumerate(encoders)}
-        self.reconstructions = nn.ModuleDict({index: head for index, head in heads.items() if head is not None})
+        self.inverse = self.inverse_model() if self.weights.get("inverse") else None
+        encoders = list(model.encoder.named.values()) if self.weights.get("reconstruct") else []
+        self.reconstructions, self.window_losses = (
+            nn.ModuleDict({str(index): x for index, x in enumerate(modules) if x is not None})
+            for modules in (
+                [encoder.reconstruction_head(model.config) for encoder in encoders],
+                [encoder.window_losses(model.config) for encoder in encoders],
+            )
+        )
 
     def regularise(
         self, latents: Float[Tensor, "n frames latent"], chunks: Float[Tensor, "n frames-1 chunk"]
     ) -> Losses:
         raise NotImplementedError
+
+    def inverse_model(self) -> nn.Module:
+        return NextAction(self.model.config)
+
+    def transmitted(self, latents: Tensor) -> Tensor:
+        """Give the latents as the predictor and the losses get them."""
+        return latents
+
+    def offsets(self, count: int, frames: int) -> Int[Tensor, "count frames 2"]:
+        """A predictor with a history would take a shift between frames for a velocity."""
+        shift, own = self.settings.shift or 0, frames if self.model.config.predictor.history == 1 else 1
+        return torch.randint(-shift, shift + 1, (count, own, 2), device=self.model.device).expand(-1, frames, -1)
 
     def forward(
         self,
@@ -44,20 +64,57 @@ class JointObjective(Objective):
         has: Bool[Tensor, "n 1+modalities"],
         *prepared: Shaped[Tensor, "n frames ..."],
     ) -> Losses:
-        encoder = self.model.encoder
-        predictor = self.model.predictor
+        encoder, branches = self.model.encoder, list(self.model.encoder.named.values())
         logged = self.model.codec.to_chunks(actions)
         chunks = logged.masked_fill(~has[:, :1, None], torch.nan)
-        # A predictor with a history would take a shift between frames for a velocity. One with none learns to ignore
-        # it.
-        alike, shift = prepared[0].shape[1] if predictor.config.history > 1 else 1, self.settings.shift or 0
-        inputs = [
-            each.augment(x.flatten(0, 1), shift, alike)
-            for each, x in zip(encoder.named.values(), prepared, strict=True)
+        count, frames = prepared[0].shape[:2]
+        offsets, inputs = self.offsets(count, frames), [x.flatten(0, 1) for x in prepared]
+        if self.settings.shift:
+            inputs = [branch.augment(x, offsets.flatten(0, 1)) for branch, x in zip(branches, inputs, strict=True)]
+        features = encoder.features(*inputs)
+        everywhere = has[:, 1:].repeat_interleave(frames, 0)
+        exact = encoder.fuse(features, everywhere).unflatten(0, (count, frames))
+        latents = self.transmitted(exact)
+        even = frames - bool(self.settings.longest_gap)  # the frames that lie a chunk apart
+        losses = self._prediction(latents[:, :even], exact[:, :even], chunks[:, : even - 1])
+        own = [
+            {"reconstruct": mean_where(head(latents[:, 0], prepared[int(index)][:, 0]), has[:, 1 + int(index)])}
+            for index, head in self.reconstructions.items()
         ]
-        features, frames = encoder.features(*inputs), prepared[0].shape[1]
-        latents = encoder.fuse(features, has[:, 1:].repeat_interleave(frames, 0)).unflatten(0, (-1, frames))
-        targets = latents.detach() if self.settings.stop_gradient else latents
+        parts = features.unflatten(0, (count, frames)).split([branch.features for branch in branches], -1)
+        apart = self.transmitted(encoder.fuse(features.detach(), everywhere)) if self.window_losses else latents
+        for index, module in ((int(key), x) for key, x in self.window_losses.items()):
+            own += [
+                module(
+                    Window(
+                        prepared[index],
+                        offsets,
+                        parts[index],
+                        apart.view_as(latents),
+                        logged,
+                        has[:, 1 + index],
+                        has[:, 0],
+                    )
+                )
+            ]
+        for name in dict.fromkeys(name for each in own for name in each):
+            losses[name] = torch.stack([each[name] for each in own if name in each]).mean()
+        if self.inverse is not None:
+            losses["inverse"] = mean_where(self.inverse(latents, logged), has[:, 0])
+        if encoder.filler is not None:
+            known, present = features[::frames].detach().float(), has[:, 1:]
+            misses = (encoder.fill(known, some_of(present)) - known).square() / (known.var(0) + 1e-3)
+            losses["fill"] = mean_where(misses, present[:, encoder.owners])
+        if self.weights.get("straighten"):
+            losses["straighten"] = 1 - straightness(exact[:, :even])
+        return losses | self.regularise(exact, chunks)
+
+    def isotropy(self, latents: Tensor) -> Losses:
+        directions = random_directions(latents.shape[-1], self.settings.directions, latents.device)
+        return {"sigreg": sigreg(latents, directions, *self.settings.quadrature)}
+
+    def _prediction(self, latents: Tensor, targets: Tensor, chunks: Tensor) -> Losses:
+        predictor, targets = self.model.predictor, targets.detach() if self.settings.stop_gradient else targets
 
         def windows(x: Tensor) -> Tensor:
             return x.unfold(1, predictor.config.history, 1).mT
@@ -65,32 +122,77 @@ class JointObjective(Objective):
         predicted = predictor(windows(latents[:, :-1]), windows(chunks))
         losses = {"prediction": F.mse_loss(predicted, windows(targets[:, 1:]))}
         if depth := self.settings.rollout:
-            rolled = predictor.rollout(latents[:, :1], chunks[:, :depth])
-            losses["rollout"] = F.mse_loss(rolled, targets[:, 1 : depth + 1])
-        if self.reconstructions:
-            errors = [
-                _mean_where(head(latents[:, 0], prepared[int(index)][:, 0]), has[:, 1 + int(index)])
-                for index, head in self.reconstructions.items()
-            ]
-            losses["reconstruct"] = torch.stack(errors).mean()
-        if self.weights.get("inverse"):
-            guesses = self.inverse(torch.cat([latents[:, :-1], latents[:, 1:]], -1)).float()
-            losses["inverse"] = _mean_where((guesses - logged).square().mean((1, 2)), has[:, 0])
-        if encoder.filler is not None:
-            known, present = features[::frames].detach().float(), has[:, 1:]
-            misses = (encoder.fill(known, some_of(present)) - known).square() / (known.var(0) + 1e-3)
-            losses["fill"] = _mean_where(misses, present[:, encoder.owners])
-        if self.weights.get("straighten"):
-            losses["straighten"] = 1 - straightness(latents)
-        return losses | self.regularise(latents, chunks)
+            losses["rollout"] = F.mse_loss(
+                predictor.rollout(latents[:, :1], chunks[:, :depth]), targets[:, 1 : depth + 1]
+            )
+        return losses
+
+
+class NextAction(nn.Module):
+    """Measures the squared error of guessing each chunk from the latents before and after it."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.guess = mlp(2 * config.latent, 128, config.chunk)
+
+    def forward(self, latents: Tensor, chunks: Tensor) -> Float[Tensor, "n"]:
+        return (self.guess(torch.cat([latents[:, :-1], latents[:, 1:]], -1)).float() - chunks).square().mean((1, 2))
+
+
+class ActionTowards(nn.Module):
+    """Multi-step inverse dynamics (Lamb et al., 2022) infers a chunk from its latent and any later one.
+
+    It gives the negative log-likelihood of the chunk's cosine transform under Laplace distributions. Latents fix the
+    sum of a chunk's actions far better than each of them, and so that sum gets the narrow scale that asks for
+    precision.
+    """
+
+    basis: Tensor
+    pairs: Tensor
+
+    def __init__(self, config: ModelConfig, frames: int, values: float) -> None:
+        super().__init__()
+        self.values, self.guess = values, ResidualMLP(3 * config.latent + 2, 192, 2, 2 * config.chunk)
+        transform = torch.tensor(dct(np.eye(config.action_block), axis=0, norm="ortho"), dtype=torch.float32)
+        self.register_buffer("basis", transform, persistent=False)
+        self.register_buffer("pairs", torch.triu_indices(frames, frames, 1), persistent=False)
+
+    def forward(self, latents: Tensor, chunks: Tensor) -> Float[Tensor, "n"]:
+        first, second = self.pairs
+        here, there = latents[:, first], latents[:, second]
+        gaps = torch.stack([second - first - 1, 2 * (second == latents.shape[1] - 1)], 1).expand(len(latents), -1, -1)
+        means, scales = self.guess(torch.cat([here, there, there - here, gaps], -1)).float().chunk(2, -1)
+        with torch.autocast(latents.device.type, enabled=False):
+            truth = (self.basis @ chunks.unflatten(-1, (len(self.basis), -1))).flatten(-2)[:, first]
+        scales = F.softplus(scales) + 0.05
+        return self.values * ((means - truth).abs() / scales + scales.log()).mean((1, 2))
+
+
+class ControlObjective(JointObjective):
+    """Latents pass a noisy bottleneck (Alemi et al., 2017), so they keep only what some loss pays for.
+
+    Every frame is shifted by itself, which makes the encoder read positions against the scene.
+    """
+
+    def inverse_model(self) -> nn.Module:
+        return ActionTowards(self.model.config, self.settings.frames, self.settings.action_values)
+
+    def transmitted(self, latents: Tensor) -> Tensor:
+        return torch.add(latents, torch.randn_like(latents), alpha=self.settings.latent_noise)
+
+    def offsets(self, count: int, frames: int) -> Int[Tensor, "count frames 2"]:
+        return super().offsets(count * frames, 1).view(count, frames, 2)
+
+    def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
+        losses = {"bottleneck": latents.square().mean()}
+        return losses | (self.isotropy(latents) if self.weights.get("sigreg") else {})
 
 
 class LeWMObjective(JointObjective):
     """The objective of LeWorldModel (Maes et al., 2026) adds SIGReg alone."""
 
     def regularise(self, latents: Tensor, chunks: Tensor) -> Losses:
-        directions = random_directions(latents.shape[-1], self.settings.directions, latents.device)
-        return {"sigreg": sigreg(latents, directions, *self.settings.quadrature)}
+        return self.isotropy(latents)
 
 
 class PLDMObjective(JointObjective):
@@ -103,11 +205,7 @@ class PLDMObjective(JointObjective):
         return losses | {"time_covariance": time_covariance, "smoothness": latents.diff(dim=1).square().mean()}
 
 
-OBJECTIVES = {"lewm": LeWMObjective, "pldm": PLDMObjective}
-
-
-def _mean_where(values: Tensor, counted: Tensor) -> Float[Tensor, ""]:
-    return (values * counted).mean() / global_mean(counted.float().mean()).clamp_min(1e-6)
+OBJECTIVES = {"control": ControlObjective, "lewm": LeWMObjective, "pldm": PLDMObjective}
 
 
 def random_directions(latent: int, count: int, device: torch.device) -> Float[Tensor, "latent count"]:
@@ -153,7 +251,7 @@ class RolloutObjective(Objective):
         """Windows are drawn in proportion to the `priority` of their first rows, if there is one."""
         super().__init__()
         self.predictor, self.table, self.batch = predictor, table, batch
-        self.chunks = table.most_chunks(chunks if chunks == 1 else max(chunks, predictor.config.history + 2))
+        self.chunks = table.most_chunks(chunks if chunks == 1 else chunks + predictor.config.history - 1)
         self.starts = table.acted_starts(self.chunks)
         if priority is not None:
             self.starts = self.starts[torch.multinomial(priority[self.starts], 200_000, replacement=True)]
@@ -165,8 +263,15 @@ class RolloutObjective(Objective):
         rows = self.table.window(starts, self.chunks + 1)
         latents, chunks = self.table.latents[rows], self.table.chunks(rows[:, :-1])
         chunks[: self.nulls] = torch.nan
-        losses = {"rollout": F.mse_loss(self.predictor.rollout(latents[:, :1], chunks), latents[:, 1:])}
-        known = self.predictor.config.history
-        if 1 < known <= self.chunks:
-            losses["with_history"] = F.mse_loss(self.predictor.rollout(latents[:, :known], chunks), latents[:, known:])
+        known = min(self.predictor.config.history, self.chunks)
+        losses = {"rollout": _distance(self.predictor.rollout(latents[:, :known], chunks), latents[:, known:])}
+        if known > 1:  # An episode's first predictions have less to go on.
+            some = slice(None, None, 4)
+            first = self.predictor.rollout(latents[some, :1], chunks[some, : known - 1])
+            losses["first_steps"] = _distance(first, latents[some, 1:known]) / 8
         return losses
+
+
+def _distance(predicted: Tensor, truth: Tensor) -> Float[Tensor, ""]:
+    """Unlike its square, a distance lets no rare, large error crowd out precision in the usual case."""
+    return ((predicted - truth).square().mean(-1) + 1e-4).sqrt().mean()

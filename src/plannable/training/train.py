@@ -33,7 +33,7 @@ from plannable.runtime.progress import Budget, Clock, Progress, silent
 from plannable.training.batches import WindowBatches, gather, prepared
 from plannable.training.config import FitConfig, TrainConfig
 from plannable.training.fit import default_steps, encode_tables, fit_model
-from plannable.training.monitor import Overfitting, Workspace, check_health, recalibrate, spot_check
+from plannable.training.monitor import Overfitting, Workspace, check_health, error_with_history, recalibrate, spot_check
 from plannable.training.objectives import OBJECTIVES, RolloutObjective
 from plannable.world import checkpoint
 from plannable.world.world_model import WorldModel
@@ -114,7 +114,7 @@ class Job:
         self, corpus: Corpus, config: TrainConfig, device: torch.device, workspace: Workspace, progress: Progress
     ) -> None:
         self.config, self.workspace, self.progress = config, workspace, progress
-        recipe = config.recipe(max(origin.get("history", 1) for origin in corpus.origins))
+        recipe = config.recipe(device.type == "cuda")
         own, block = recipe.training, recipe.model.action_block
         batch = (device.type != "cuda" and own.cpu_batch) or own.batch
         require(
@@ -124,12 +124,12 @@ class Job:
         require(
             own.objective in OBJECTIVES, f"There is no objective '{own.objective}'. Choose from {list(OBJECTIVES)}."
         )
-        frames = max(own.frames, recipe.model.predictor.history + 1, own.rollout + 1)
+        frames = max(own.frames, max(recipe.model.predictor.history, own.rollout) + 1 + bool(own.longest_gap))
         train, held = corpus.split(own.held_out, (frames - 1) * block)
         shift = (
             own.small_shift * bool(train.acted().lengths.sum() < own.small_dataset) if own.shift is None else own.shift
         )
-        self.settings = own = replace(own, batch=batch, shift=shift)
+        self.settings = own = replace(own, batch=batch, frames=frames, shift=shift)
         self.model = build_model(train, replace(recipe, training=own), config.seed).to(device)
         with workspace.one_rank_at_a_time():
             columns = prepared(self.model, corpus, workspace.folder, progress).observations
@@ -138,7 +138,7 @@ class Job:
             holders = self.train.where(self.train.has([OBSERVED + name], self.train.starts)[:, 0])
             require(len(holders), f"Only held-out episodes have '{name}'. Bring more episodes that have it.")
             encoder.adapt(partial(self._sample, holders, name))
-        self.batches = WindowBatches(self.train, frames, block, batch, config.seed, device, own.active_share)
+        self.batches = WindowBatches(self.train, own, block, config.seed, device)
         objective = OBJECTIVES[own.objective](self.model).to(device)
         self.trainer = Trainer(objective, own.learning_rate, own.weight_decay, config.seed, recipe.optimiser)
 
@@ -195,13 +195,27 @@ class Job:
         config = FitConfig(seed=self.config.seed)
         recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
         train, held = encode_tables(model, self.train, self.held, config, clock, self.progress)
+        if self.settings.history_pays is not None:
+            model.record["history_gain"] = share = error_with_history(model, held)
+            if not share < self.settings.history_pays:
+                model.drop_history()
+                train.history = held.history = 1
+        most = default_steps(model, train)  # Under a time limit, only the data and the time bound the later stages.
         if self.settings.refine:
-            objective = RolloutObjective(model.predictor, train, 2 * self.settings.batch, self.settings.refine_chunks)
+            objective = RolloutObjective(
+                model.predictor,
+                train,
+                self.settings.refine_batch or 2 * self.settings.batch,
+                self.settings.refine_chunks,
+            )
             rate, decay = self.settings.refine_rate, self.settings.weight_decay
             trainer = Trainer(objective, rate, decay, config.seed, model.recipe.optimiser)
-            budget = Budget(math.ceil(self.settings.refine * steps), clock.share(0.25))
+            budget = Budget(
+                most if self.config.minutes else math.ceil(self.settings.refine * steps),
+                clock.share(self.settings.refine_share),
+            )
             trainer.finish(budget, "refine predictor", self.progress)
-        steps = min(default_steps(model, train), math.ceil(model.recipe.fitting.per_training_step * steps))
+        steps = most if self.config.minutes else min(most, math.ceil(model.recipe.fitting.per_training_step * steps))
         fit_model(model, train, held, replace(config, steps=steps), clock, self.progress)
         if not self.train.is_active.any():
             model.action_codec = None

@@ -18,10 +18,11 @@ from plannable.data.images import picture_statistics
 from plannable.data.inference import infer_schema
 from plannable.data.schema import Field, Schema
 from plannable.heads.anchors import Anchors
-from plannable.heads.base import REGISTERED, Heads
+from plannable.heads.base import REGISTERED, Head, Heads
 from plannable.heads.decoder import SensorDecoder
 from plannable.heads.image_decoder import ImageDecoder
 from plannable.heads.memory import Memory
+from plannable.heads.routes import Routes
 from plannable.model.latent_model import ActionCodec
 from plannable.model.recipe import ENCODERS, ModelConfig, Recipe, changed
 from plannable.runtime.devices import pick_device
@@ -143,8 +144,12 @@ def _read_heads(model: WorldModel, path: Path) -> Heads:
     # Before version 3, heads had the default settings, and the image decoder was called the painter.
     for name, (settings, shape) in (notes.get("heads") or {k: ({}, x[1]) for k, x in notes["parts"].items()}).items():
         kind = REGISTERED[ImageDecoder.name if name == "painter" else name]
-        head = kind(kind.settings_from(settings), **shape)
-        head.load_state_dict({key: tensors[f"{name}.{key}"] for key in head.state_dict()})
+        own = {key.removeprefix(f"{name}."): x for key, x in tensors.items() if key.startswith(f"{name}.")}
+        if kind is Routes and "heads" not in notes:
+            head: Head = Routes.from_table(own, model.action_block)
+        else:
+            head = kind(kind.settings_from(settings), **shape)
+            head.load_state_dict({key: own[key] for key in head.state_dict()})
         heads = heads.plus(head.eval().requires_grad_(False))
     return heads
 

@@ -4,10 +4,11 @@ A missing modality's features are filled in from the others', so its latent lies
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from jaxtyping import Bool, Float, Shaped, UInt8
+from jaxtyping import Bool, Float, Int, Shaped, UInt8
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
@@ -18,6 +19,19 @@ from plannable.model.recipe import ENCODERS, ModelConfig, Options, Recipe, Regis
 Present = Bool[Tensor, "n modalities"]
 Shape = tuple[int, ...]
 REGISTERED = Registry["type[Encoder]"]("encoder")
+
+
+@dataclass(frozen=True)
+class Window:
+    """One modality's part of a training batch. At least three frames lie a chunk apart, and the last may come later."""
+
+    prepared: Shaped[Tensor, "n frames ..."]  # before augmentation
+    offsets: Int[Tensor, "n frames 2"]  # of the augmentation
+    features: Float[Tensor, "n frames features"]
+    latents: Float[Tensor, "n frames latent"]  # whose gradient stops at the features
+    chunks: Float[Tensor, "n frames-1 chunk"]
+    present: Bool[Tensor, "n"]  # whether the episode has this modality
+    is_active: Bool[Tensor, "n"]  # and whether it has actions
 
 
 class Encoder(nn.Module):
@@ -60,12 +74,16 @@ class Encoder(nn.Module):
     def adapt(self, sample: Callable[[], Tensor]) -> None:
         """Take input statistics from a sample of the prepared training data."""
 
-    def augment(self, prepared: Tensor, shift: int, alike: int) -> Tensor:
-        """Vary a training batch at random. Every `alike` rows in a row must be varied in the same way."""
+    def augment(self, prepared: Tensor, offsets: Int[Tensor, "n 2"]) -> Tensor:
+        """Vary a training batch. A picture is seen from so many pixels further down and to the right."""
         return prepared
 
     def reconstruction_head(self, config: ModelConfig) -> nn.Module | None:
         """Make the module that maps latents and prepared rows to this modality's own loss, one value a row."""
+        return None
+
+    def window_losses(self, config: ModelConfig) -> nn.Module | None:
+        """Make the module that maps a `Window` to named losses, if this modality has any that span time."""
         return None
 
     def compilable(self) -> Iterable[nn.Module]:
@@ -74,28 +92,22 @@ class Encoder(nn.Module):
 
 
 class ImageEncoder(Encoder):
-    """Takes square frames of bytes, to which it resizes any others."""
+    """Takes frames of bytes, of its own shape, to which it resizes any others."""
 
     def prepare(self, raw: UInt8[Tensor, "n h w 3"]) -> Shaped[Tensor, "n ..."]:
         return resize(raw, *self.shape[:2])
 
-    def augment(self, prepared: Tensor, shift: int, alike: int) -> Tensor:
-        return random_shift(prepared, shift, alike) if shift else prepared
+    def augment(self, prepared: Tensor, offsets: Int[Tensor, "n 2"]) -> Tensor:
+        return shifted(prepared, offsets)
 
 
-def random_shift(images: UInt8[Tensor, "n h w 3"], reach: int, frames: int = 1) -> UInt8[Tensor, "n h w 3"]:
-    """Shift each window of `frames` images by up to `reach` pixels, all of them alike so that nothing seems to move.
-
-    This is the augmentation of DrQ (Kostrikov et al., 2021). Edges wrap round, so that it takes one copy of bytes.
-    """
-    count, _, width, channels = images.shape
-    flat, margin = images.flatten(1), reach * (width + 1) * channels
-    padded = torch.cat([flat[:, -margin:], flat, flat[:, :margin]], 1)
-    down, across = (
-        torch.randint(2 * reach + 1, (2, count // frames, 1), device=images.device).expand(-1, -1, frames).flatten(1)
-    )
-    starts = torch.arange(count, device=images.device) * padded.shape[1] + (down * width + across) * channels
-    return padded.flatten().unfold(0, flat.shape[1], 1)[starts].view_as(images)
+def shifted(images: UInt8[Tensor, "n h w 3"], offsets: Int[Tensor, "n 2"]) -> UInt8[Tensor, "n h w 3"]:
+    """This is the augmentation of DrQ (Kostrikov et al., 2021). Edges wrap round, so that it is a copy of bytes."""
+    count, height, width, channels = images.shape
+    size = height * width * channels
+    starts = (offsets[:, 0] * width + offsets[:, 1]) * channels % size
+    starts += torch.arange(count, device=images.device) * 2 * size
+    return images.flatten(1).repeat(1, 2).flatten().unfold(0, size, 1)[starts].view_as(images)
 
 
 def chosen(entry: Mapping[str, Any]) -> tuple[type[Encoder], Any]:

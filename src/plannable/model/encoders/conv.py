@@ -1,4 +1,4 @@
-"""The default encoder of images: a few convolutions over what differs from the usual frame."""
+"""A few convolutions over what differs from the usual frame. It needs a fixed camera and steady light."""
 
 from collections.abc import Callable
 from dataclasses import replace

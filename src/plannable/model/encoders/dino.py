@@ -48,7 +48,7 @@ class DinoEncoder(ViTEncoder):
     def adapt(self, sample: Callable[[], Tensor]) -> None:
         self.standardise.adapt(sample())
 
-    def augment(self, prepared: Tensor, shift: int, alike: int) -> Tensor:
+    def augment(self, prepared: Tensor, offsets: Tensor) -> Tensor:
         return prepared
 
     def forward(self, features: Float[Tensor, "n features"]) -> Float[Tensor, "n features"]:

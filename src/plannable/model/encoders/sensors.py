@@ -54,8 +54,7 @@ class SensorEncoder(VectorEncoder):
         return prepared.cpu().double() + torch.from_numpy(self._offset) if self._offset.size else prepared
 
     def reconstruction_head(self, config: ModelConfig) -> nn.Module | None:
-        """Sensors that are alone need none, since they have no rival for the latent."""
-        return SensorReconstruction(config.latent, self) if config.fills else None
+        return SensorReconstruction(config.latent, self)
 
 
 class SensorReconstruction(nn.Module):

@@ -63,7 +63,7 @@ def maze(seed: int = 0, folder: Path = Path("runs/maze")):
     )
     header("Planner", "far")
     for name, options in (
-        (f"default ({model.record['planning']['planner']})", {}),
+        ("default", {}),
         ("flat CEM, reach", {"planner": "cem"}),
         ("flat CEM, latent", {"planner": "cem", "cost": "latent"}),
     ):

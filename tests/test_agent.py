@@ -96,7 +96,7 @@ def test_the_agent_keeps_to_actions_that_the_model_vouches_for(room_model):
     images = TwoRoom().observe(np.float32([[60, 190]] * 20 + [[60, 40]] * 20), 32, None)
     state, goals, refused = model.encode(images[:20]), model.encode(images[20:]).latent, {}
     for cautious in (False, True):
-        plans = Agent(model, cautious=cautious).policy.search(state, goals)[0]
+        plans = Agent(model, planner="cem", cautious=cautious).policy.search(state, goals)[0]
         refused[cautious] = model.rollout(state, model.codec.to_raw(plans)).epistemic.mean()
     assert refused[True] < refused[False] / 2
 

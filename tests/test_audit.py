@@ -10,6 +10,7 @@ from plannable import Episode, PlannableError
 from plannable.audit import gauge
 
 CHECKS = {
+    "nuisance",
     "collapse",
     "prediction",
     "straightness",
@@ -37,7 +38,7 @@ def test_a_healthy_model_passes_and_its_report_reads(room_model, room_data, tmp_
     assert report.stat().st_size < 10e6
     page = viewed(report.as_uri())
     assert page.locator("h2").first.inner_text() == "Verdicts"
-    assert (page.locator("article").count(), page.locator("img").count() > 20) == (9, True)
+    assert (page.locator("article").count(), page.locator("img").count() > 20) == (10, True)
 
 
 def test_each_planted_fault_leads(room_model, room_data, tmp_path):

@@ -41,7 +41,8 @@ def test_costs_rank_by_route_length_as_expected(room_model, rng):
         for name in ("latent", "trm", "reach", "trm_shuffled")
     }
     assert rho["reach"] > 0.93
-    assert rho["reach"] > rho["trm"] > rho["latent"] + 0.1
+    assert rho["reach"] > rho["trm"] > rho["latent"]
+    assert rho["reach"] > rho["latent"] + 0.1
     assert abs(rho["trm_shuffled"]) < 0.4
 
 

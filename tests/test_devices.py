@@ -146,7 +146,7 @@ def test_every_objective_keeps_to_its_device(trained, monkeypatch):
     mixed = updating._Mixed.__new__(updating._Mixed)
     Objective.__init__(mixed)
     mixed.parts = torch.nn.ModuleDict({"old": rollouts})
-    lessons = [points, points, points[:, 0], torch.zeros(64, model.config.chunk)]
+    lessons = [points, points, points[:, 0], model.begin(points).motion(2), torch.zeros(64, model.config.chunk)]
     of_heads = []
     monkeypatch.setattr(Trainer, "finish", lambda trainer, *_: of_heads.append(trainer.objective))
     fit_heads(model, table, table.acted, 10)
@@ -210,14 +210,15 @@ def test_every_fitted_head_keeps_to_its_device(trained):
         "memory": lambda part: part.nearby(z)[0],
         "noise": lambda part: part.futures(model, state, chunks, part.draw((4, 2), None)),
         "surprise": lambda part: model.surprise_of(State(latents, chunks)),
-        "prior": lambda part: part(z, z, z[:, 0])[0],
+        "prior": lambda part: part(z, z, z[:, 0], state.motion(2))[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
         "image_decoder": lambda part: part(z),
         "anchors": lambda part: model.encoder(*part.inputs, present=part.present),
     }
     with torch.no_grad(), AsOnAGpu(), NoUploads():
         for name, part in model.heads.by_name.items():
-            assert uses.get(name, lambda part: part(z, z))(part).is_meta
+            if name != "routes":  # which are looked up on the host, before a search
+                assert uses.get(name, lambda part: part(z, z))(part).is_meta
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -225,7 +226,7 @@ def test_the_fast_copy_of_each_head_agrees_with_the_plain_one(room_model, dtype)
     model = plannable.load(room_model, "cpu")
     fast, latents = optimised(model, dtype), model.heads[Memory].latents[::97].float()
     for name in ("reach", "trm", "task", "prior"):
-        inputs = (latents, latents.roll(7, 0), *[torch.full((len(latents),), 20.0)] * (name == "prior"))
+        inputs = (latents, latents.roll(7, 0), *[torch.full((len(latents),), 20.0), latents[:, :0]] * (name == "prior"))
         assert "FastLinear" in repr(fast.heads.by_name[name])
         for quick, plain in zip(*(tree_leaves(x.heads.by_name[name](*inputs)) for x in (fast, model)), strict=True):
             assert (quick - plain).norm() / plain.norm() < (1e-5 if dtype == torch.float32 else 0.02)

@@ -60,7 +60,7 @@ def test_the_demo(tmp_path, capsys, cli):
     demo.main(tmp_path, scale=0.01)
     assert "decisions" in capsys.readouterr().out
     assert "Verdicts" in (tmp_path / "report.html").read_text()
-    assert len(json.loads((tmp_path / "results.json").read_text())["findings"]) == 9
+    assert len(json.loads((tmp_path / "results.json").read_text())["findings"]) == 10
     assert "data:image/gif" in (tmp_path / "report.html").read_text()
     assert "--overwrite" in cli("demo", "--out", tmp_path, fails=True)
 

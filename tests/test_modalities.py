@@ -28,7 +28,7 @@ def test_a_fact_that_only_the_sound_carries(tmp_path):
     model = plannable.train(
         data,
         tmp_path / "model",
-        TrainConfig(steps=250, batch=64, settings=("fitting.per_training_step=0.2")),
+        TrainConfig(steps=250, batch=64, settings=("fitting.per_training_step=0.2", "training.refine=0.5")),
         device="cpu",
     )
     fresh = list(windy_episodes("audio", 100, 1))

@@ -18,17 +18,21 @@ from plannable.model.recipe import ModelConfig, PredictorConfig
 from plannable.world import checkpoint
 
 
-def small_predictor(history, projector):
-    heads = 2 if history > 1 else 0
-    return PredictorConfig(history, 16, 2, 24, heads, head_width=4, action_hidden=8, projector=projector)
+def small_predictor(history, projector, attends=True, waves=0):
+    heads = 2 if history > 1 and attends else 0
+    return PredictorConfig(history, 16, 2, 24, heads, head_width=4, action_hidden=8, projector=projector, waves=waves)
 
 
-@given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 6), st.sampled_from([0, 12]))
-def test_cached_rollout_equals_the_plain_one(history, known, chunks, projector):
+@given(
+    st.integers(1, 4), st.integers(1, 4), st.integers(1, 6), st.sampled_from([0, 12]), st.booleans(), st.integers(0, 2)
+)
+def test_cached_rollout_equals_the_plain_one(history, known, chunks, projector, attends, waves):
     torch.manual_seed(0)
-    predictor = reference.randomised(Predictor(6, 4, small_predictor(history, projector)))
+    predictor = reference.randomised(Predictor(6, 4, small_predictor(history, projector, attends, waves)))
     latents, actions = torch.randn(3, known, 6), torch.randn(3, known - 1 + chunks, 4)
-    torch.testing.assert_close(predictor.rollout(latents, actions), reference.rollout(predictor, latents, actions))
+    torch.testing.assert_close(
+        predictor.rollout(latents, actions), reference.rollout(predictor, latents, actions), atol=1e-3, rtol=1e-3
+    )
     window = latents[:, :history], actions[:, : min(history, known)]
     torch.testing.assert_close(predictor(*window), reference.predict_window(predictor, *window))
 

@@ -37,7 +37,7 @@ def compare(rank, cases, rendezvous):
 
 
 def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
-    config, cases = TrainConfig(straighten=0.1, sigreg=0.1), []
+    config, cases = TrainConfig(straighten=0.1), []
     recipe = changed(
         config.recipe(),
         {"model": {"predictor": {"heads": 2, "projector": 16}}, "training": {"shift": 0, "latent_noise": 0}},

@@ -49,6 +49,11 @@ def test_the_latent_keeps_a_small_object_and_drops_a_large_distractor(scenes, tm
     assert np.average(explained, weights=latents.var(0)) > 0.9
     assert min(r_squared(case.probe(latents), states)[:2]) > 0.95
     assert check_nuisance(case).verdict == "pass"
+    frames = scenes[0].observations["pixels"]
+    without_dot = np.where((frames == (255, 0, 0)).all(-1, keepdims=True), frames[:, :1, :1], frames)
+    usual, lost = (model.encode(x).latent[:, -1] for x in (frames, without_dot))
+    assert (usual == 0).float().mean() > 0.9
+    assert (lost > 0).float().mean() > 0.9
     assert model.draw(latents[0]).shape == (HEIGHT, WIDTH, 3)
 
 
@@ -99,7 +104,9 @@ def test_frames_keep_their_shape_at_the_size_that_the_data_and_the_device_allow(
 
 def test_the_default_goes_round_the_gusts_by_itself(tmp_path):
     data = plannable.collect("cliff", tmp_path / "data", 600)
-    config = plannable.TrainConfig(steps=400, settings=("heads.trm=null", "heads.task=null", "heads.decoder=null"))
+    config = plannable.TrainConfig(
+        steps=300, settings=("training.refine=0.7", "heads.trm=null", "heads.task=null", "heads.decoder=null")
+    )
     model = plannable.train(data, tmp_path / "model", config, device="cpu")
     careful, bold = (
         plannable.evaluate(plannable.Agent(model, planner=x), "cliff", "edge", goals=30).success.value

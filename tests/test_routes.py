@@ -118,7 +118,7 @@ def test_with_little_data_the_default_beats_a_free_search(room_data, tmp_path):
         data,
         tmp_path / "model",
         plannable.TrainConfig(
-            steps=300, batch=64, settings=("heads.trm=null", "heads.task=null", "heads.image_decoder=null")
+            steps=300, settings=("training.refine=1", "heads.trm=null", "heads.task=null", "heads.image_decoder=null")
         ),
         device="cpu",
     )

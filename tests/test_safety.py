@@ -35,7 +35,9 @@ def servo_model(tmp_path_factory):
     plannable.train(
         data,
         folder / "model",
-        plannable.TrainConfig(steps=400, batch=64, settings=("fitting.per_training_step=1.5", "heads.trm=null")),
+        plannable.TrainConfig(
+            steps=400, batch=64, settings=("fitting.per_training_step=1.5", "heads.trm=null", "training.refine=0.7")
+        ),
         device="cpu",
     )
     return folder / "model"
@@ -249,7 +251,7 @@ def test_mild_doubt_does_not_freeze_an_agent(room_model, make_agent):
     model, start = fleet.model, fleet.model.encode(frame(60, 190))
     still = model.chunks(np.zeros((5, 2)))
     dropout = model.heads[Uncertainty].signals(model.heads, start.path(model.predict(start, still)), still)[0, 3]
-    model.heads[Uncertainty].limits[3] = dropout / 2  # so that it doubts every plan a little
+    model.heads[Uncertainty].limits[3] = dropout / 6  # so that it doubts every plan a little
     path, statuses = drive(agent, (60, 190), (60, 60), 45)
     assert statuses.count("uncertain") > 20
     assert np.linalg.norm(path - (60, 60), axis=1).min() < 16

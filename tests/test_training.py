@@ -22,6 +22,7 @@ from plannable.training.monitor import spot_check
 from plannable.training.objectives import OBJECTIVES, random_directions, sigreg
 from plannable.training.train import build_model
 
+LIGHT = ("training.refine=0.1", "fitting.per_training_step=0.1")
 QUICK = TrainConfig(steps=4, batch=8)
 
 
@@ -69,8 +70,9 @@ def test_training_learns_and_keeps_a_record(room_model, room_data):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tiny_data, tmp_path):
-    config, out = TrainConfig(steps=120, batch=8), tmp_path / "killed"
+    config, out = TrainConfig(steps=120, batch=8, settings=LIGHT), tmp_path / "killed"
     command = ["train", tiny_data.path, "--out", out, "--steps", "120", "--batch", "8", "--device", "cpu"]
+    command += ["--settings", *LIGHT]
     process = subprocess.Popen([sys.executable, "-m", "plannable", *command])
     while not (tmp_path / "killed.partial" / "checkpoint.safetensors").exists():
         assert process.poll() is None
@@ -147,12 +149,7 @@ def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, t
     actions = rng.normal(size=(30_000, 1))
     places = scipy.signal.lfilter([0, 1], [1, -0.98], np.append(actions, 0))[:, None]
     data = plannable.write_dataset([Episode({"x": places}, actions)], tmp_path / "data")
-    plannable.train(
-        data,
-        tmp_path / "model",
-        TrainConfig(steps=60, batch=32, settings=("fitting.per_training_step=0.2")),
-        device="cpu",
-    )
+    plannable.train(data, tmp_path / "model", TrainConfig(steps=60, batch=32, settings=LIGHT), device="cpu")
     model = plannable.fit(tmp_path / "model", data, FitConfig(steps=5, frames=10_000), device="cpu")
     assert (model.record["held_out"]["error"] < 0.3, len(model.heads[Memory])) == (True, 10_000)
     case = plannable.run_audit(model, data).case

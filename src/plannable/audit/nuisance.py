@@ -10,6 +10,7 @@ from plannable.audit.case import Case, Finding
 
 UNMOVED = 0.01  # of a direction's variance, below which other actions leave it as it is
 FAILS, WARNS = 0.25, 0.1  # of the latents' variance
+LASTS = 0.6  # of that part's variance, which lies between episodes if it is a condition of each
 
 
 def unmoved_part(
@@ -37,8 +38,11 @@ def check_nuisance(case: Case) -> Finding:
     summary = f"{share:.0%} of the latents' variance is in what no action changes"
     if share < WARNS:
         return finding("pass", f"{summary}.")
+    if lasting < LASTS * share:
+        fix = "Either something in view moves by itself, or the predictor misses the actions' effect. Train for longer."
+        return finding("warn", f"{summary}, though it varies within episodes.", cause="nuisance in the latent", fix=fix)
     return finding(
-        "fail" if share > FAILS else "warn",
+        "fail" if lasting > FAILS else "warn",
         f"{summary}, and {lasting:.0%} in what also lasts a whole episode. Where a goal differs in that, no plan can "
         "bring the latents together, however well the model predicts.",
         cause="nuisance in the latent",

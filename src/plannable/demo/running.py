@@ -76,14 +76,14 @@ REPLAYED, RESERVED = 0.725, 0.82  # demonstrations are replayed up to the first 
 class Size:
     episodes: int
     minutes: float
-    width: int
-    batch: int
+    width: int | None = None
+    batch: int | None = None
 
     def training(self, scale: float = 1.0) -> TrainConfig:
         return TrainConfig(minutes=scale * self.minutes, width=self.width, batch=self.batch)
 
 
-GPU, LAPTOP = Size(10_000, 4.0, 512, 256), Size(6_000, 18.0, 256, 128)
+GPU, LAPTOP = Size(10_000, 4.0, 512, 256), Size(6_000, 18.0)
 
 
 def _pusht_setup(device: torch.device, scale: float, demos: StrPath | None) -> Setup:

@@ -55,10 +55,6 @@ class Scene(Simulator):
     def observe(self, states: States, size: int, rng: np.random.Generator) -> UInt8[np.ndarray, "n size size 3"]:
         return self._drawer.submit(self._draw, states, size).result()
 
-    def close(self) -> None:
-        while self._renderers:
-            self._drawer.submit(self._renderers.popitem()[1].close).result()
-
     def _set(self, data: Any, state: Float[np.ndarray, "state"]) -> None:
         data.qpos, data.qvel = np.split(state, [self.model.nq])
         self.mujoco.mj_fwdPosition(self.model, data)

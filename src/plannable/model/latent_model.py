@@ -165,6 +165,10 @@ class LatentModel(nn.Module):
             for name, encoder in self.encoder.named.items()
         ]
 
+    def without_novelty(self, latents: Latent) -> Latent:
+        """Give the states that the encoder took the observations for, however unusual those were."""
+        return F.pad(latents[..., :-1], (0, 1)) if self.config.novelty else latents
+
     def begin(self, latent: Latent) -> State:
         """Make the state of one frame with no history."""
         return State(latent[..., None, :], latent.new_zeros(*latent.shape[:-1], 0, self.config.chunk))

@@ -51,6 +51,7 @@ class ModelConfig:
     predictor: PredictorConfig = PredictorConfig()
     audio: tuple[str, ...] = ()  # the modalities that are sound
     text: tuple[str, ...] = ()  # and those that are text
+    novelty: bool = False  # whether the latent's last value says how unusual the observation is
     fills: bool = False  # whether it can do without some of its modalities
 
     def kind(self, name: str) -> Kind:
@@ -146,7 +147,16 @@ class FitSize(Options):
 
 STRATEGIES: dict[str, Settings] = {
     "auto": dict(
-        samples=48, iterations=2, elites=8, horizon=6, spread=0.3, proposals=64, patience=2.0, trust=32.0, adapts=True
+        samples=48,
+        iterations=2,
+        elites=8,
+        horizon=6,
+        spread=0.3,
+        proposals=64,
+        patience=2.0,
+        trust=32.0,
+        precision=1.0,
+        adapts=True,
     ),
     "cem": dict(samples=128, iterations=4, elites=12, horizon=3),
     "lookahead": dict(samples=128, iterations=3, elites=12, horizon=6),

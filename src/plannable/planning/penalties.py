@@ -125,6 +125,12 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     return weight * reach.directness**6 * misfit.mean(-1)
 
 
+def imprecision(model: WorldModel, weight: float, imagined: Imagined) -> Costs:
+    """Charge for the latent distance from the goal, up to a chunk's movement. So near, a count of steps is too flat."""
+    gaps = (imagined.expected - imagined.goal[:, None, None]).square().mean(-1).sqrt()
+    return weight * model.action_block * (gaps / model.heads[Noise].shape["stride"]).tanh().mean(-1)
+
+
 def infeasibility(model: WorldModel, imagined: Imagined) -> Costs:
     """Charge for predicted transitions that `reach` knows to take longer than a chunk, such as through a wall."""
     path, settings = imagined.state.path(imagined.expected), model.recipe.planning

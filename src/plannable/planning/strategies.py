@@ -1,16 +1,21 @@
 """Ways to plan, by the names that a recipe gives them, and the proposals from the action prior that start a search."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from plannable.heads.distances import Reach
+from plannable.heads.noise import Noise
 from plannable.heads.prior import ActionPrior
+from plannable.heads.routes import Routes
 from plannable.model.dynamics import State
 from plannable.model.recipe import changed
 from plannable.planning.gradients import GaussNewton, GradientDescent
 from plannable.planning.mcts import MCTS
+from plannable.planning.penalties import Penalty, hazard, implausibility, imprecision, infeasibility
 from plannable.planning.problem import Candidates, Planner, one_hot_of
 from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
@@ -24,12 +29,11 @@ class Strategy:
     search: Planner | None  # None follows the best proposal as it is
     proposals: int = 0  # plans drawn from the action prior, the best of which starts the search
     subgoals: bool = False  # aim at the next landmark on a remembered route, rather than at the goal
-    adapts: bool = (
-        False  # take routes only where they know better, search as widely as the prior varies, and shun noise
-    )
-    trust: float = 0.0  # the steps that a nat of implausibility costs, for each value of a chunk
     avoids_leaps: bool = False  # penalise infeasible transitions
     patience: float = 2.5  # the horizon slack: the longest time that a proposal allows, over what `reach` needs
+    adapts: bool = False  # take routes where they know better than `reach`, and go round noisy places
+    trust: float = 0.0  # the steps that a nat of implausibility costs, for each value of a chunk
+    precision: float = 0.0  # the chunks that it costs to stay a chunk or more from the goal in latent distance
 
     def __post_init__(self) -> None:
         require(self.proposals >= (self.search is None), "A strategy needs a search or at least one proposal.")
@@ -37,6 +41,22 @@ class Strategy:
     @property
     def horizon(self) -> int:
         return self.search.horizon if self.search else 1
+
+    def aim(self, model: WorldModel, state: State, goal: Tensor) -> Tensor:
+        """Give the next subgoal, or the goal itself."""
+        if self.adapts and Routes in model.heads:
+            return model.heads[Routes](state, goal, model.heads[Reach](state.summary, goal, state.change))
+        return model.heads[Routes](state, goal) if self.subgoals else goal
+
+    def penalties(self, model: WorldModel) -> list[Penalty]:
+        knows_noise = Noise in model.heads
+        wanted: list[tuple[Any, Penalty]] = [
+            (self.avoids_leaps, partial(infeasibility, model)),
+            (self.adapts and knows_noise, partial(hazard, model)),
+            (self.trust, partial(implausibility, model, self.trust)),
+            (self.precision and knows_noise, partial(imprecision, model, self.precision)),
+        ]
+        return [penalty for is_wanted, penalty in wanted if is_wanted]
 
 
 SEARCHES = dict(cem=CEM, icem=ICEM, mppi=MPPI, mcts=MCTS, gradient=GradientDescent, gauss_newton=GaussNewton)

@@ -16,27 +16,14 @@ from torch import Tensor
 
 from plannable.data.observations import Observation
 from plannable.data.transitions import Trail
-from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
 from plannable.heads.noise import Noise
-from plannable.heads.routes import Routes
 from plannable.heads.uncertainty import Uncertainty
 from plannable.inference.folding import compile_between_products, optimised
 from plannable.model.dynamics import State
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.mcts import MCTS
-from plannable.planning.penalties import (
-    Constraint,
-    Imagined,
-    Limits,
-    Penalty,
-    Risk,
-    hazard,
-    implausibility,
-    infeasibility,
-    novelty,
-    pose,
-)
+from plannable.planning.penalties import Constraint, Imagined, Limits, Penalty, Risk, novelty, pose
 from plannable.planning.problem import Plans, within_reach
 from plannable.planning.sampling import SamplingPlanner
 from plannable.planning.strategies import Planning, Strategy, defaults, make_strategy, propose
@@ -159,8 +146,11 @@ class LocalPolicy:
         strays = (
             self._unfamiliarity(target) * np.ravel(goal_is_whole) if (task or self.task).is_place else np.zeros(count)
         )
-        if committed is not None:
+        if committed is not None or (model.config.novelty and state.latents[:, -1, -1].any()):
             strays = np.maximum(strays, self._unfamiliarity(start.summary))
+        start = State(model.without_novelty(start.latents), start.actions)
+        target = model.without_novelty(target) if (task or self.task).is_place else target
+        if committed is not None:
             last_action = np.reshape(committed, (count, -1, width))[:, -1]
             start = model.advance(start, model.chunks(committed).view(count, -1))
         elif last_action is None and previous is not None:
@@ -193,7 +183,8 @@ class LocalPolicy:
         task: Task | None = None,
     ) -> tuple[Plans, np.ndarray, np.ndarray]:
         """Return plans, their statuses, and the OOD scores of their starts, for states that may be predicted ones."""
-        horizon = self._strategy_for(task).horizon
+        strategy = self._strategy_for(task)
+        horizon = strategy.horizon
         guess = goal.new_zeros(len(goal), horizon, self.model.config.chunk)
         warm = previous if self._warm_start and previous is not None and previous.shape[1] == horizon else None
         if warm is not None:
@@ -204,7 +195,8 @@ class LocalPolicy:
             guess[:, 0 if warm is None else -1 :] = staying[:, None]
         plain = [partial(self._solve, task, is_careful) for is_careful in (False, True)]
         quick, careful = self._graphs if self._graphs and task is None else plain
-        inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), self._aim(state, goal, task))
+        aim = strategy.aim(self.running, state, goal)
+        inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), aim)
         plans, verdicts, strays, mendable = quick(*inputs, guess, *limits)
         if mendable.any():
             some: Any = slice(None) if plans.is_cuda else mendable  # a graph keeps its shape
@@ -214,13 +206,6 @@ class LocalPolicy:
         require(not plans.isnan().any(), "The model or the cost gave NaN, so there is no plan. Check the observation.")
         return plans, STATUSES[verdicts.cpu().numpy()], strays.cpu().numpy()
 
-    def _aim(self, state: State, goal: Tensor, task: Task | None) -> Tensor:
-        """Give the next subgoal, or the goal itself."""
-        strategy, heads = self._strategy_for(task), self.running.heads
-        if strategy.adapts and Routes in heads:
-            return heads[Routes](state, goal, heads[Reach](state.summary, goal, state.change))
-        return heads[Routes](state, goal) if strategy.subgoals else goal
-
     def _solve(self, task: Task | None, careful: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Propose, optimise and judge, with no wait for the device. A careful search avoids novelty."""
         model, strategy, settings = self.running, self._strategy_for(task), self.model.recipe.planning
@@ -228,9 +213,7 @@ class LocalPolicy:
         state, limits, planner = State(latents, actions), tuple(rest), strategy.search
         cost = partial(task.score, model) if task else self.cost
         penalties: list[Penalty] = [self._constraint] if self._constraint else []
-        penalties += [partial(infeasibility, model)] * strategy.avoids_leaps + [partial(novelty, model)] * careful
-        penalties += [partial(hazard, model)] * (strategy.adapts and Noise in model.heads)
-        penalties += [partial(implausibility, model, strategy.trust)] * (strategy.trust > 0)
+        penalties += strategy.penalties(model) + [partial(novelty, model)] * careful
         draws = settings.futures, strategy.horizon
         risk = Risk(self._risk, model.heads[Noise].draw(draws, self.generator)) if self._risk else None
         problem, plans = pose(model, state, goal, cost, limits, penalties, risk), first

@@ -99,7 +99,7 @@ class TrainConfig:
         recipe = changed(Recipe(), PRESETS[self.preset])
         recipe = changed(recipe, {"model": given("action_block", "latent"), "training": training, "encoders": encoders})
         if width := self.width:
-            predictor = {"width": width, "hidden": 2 * width, "depth": 2 if width < 256 else 3}
+            predictor = {"width": width, "hidden": 2 * width, "depth": 3}
             recipe = changed(recipe, {"model": {"predictor": predictor, "projector": 2 * width}})
         if has_gpu and recipe.encoders["image"]["name"] == "keypoints":
             recipe = changed(recipe, {"encoders": {"image": {"cells": GPU_CELLS}}})
@@ -124,11 +124,11 @@ CONTROL_WEIGHTS = {
 
 PRESETS: dict[str, Settings] = {  # as changes to the default recipe
     "small": {
-        "model": {"predictor": {"history": 2, "waves": 32}},
+        "model": {"predictor": {"history": 2, "depth": 3, "waves": 32}},
         "training": {
             **{"objective": "control", "weights": {"sigreg": 0.0, **CONTROL_WEIGHTS}, "learning_rate": 4e-3},
             **{"cpu_batch": 32, "shift": 2, "longest_gap": 100, "history_pays": 0.7, "later_stages": (0.55, 0.7)},
-            **{"refine": 1.5, "refine_batch": 256, "refine_chunks": 3, "refine_rate": 3e-3},
+            **{"refine": 1.5, "refine_batch": 256, "refine_chunks": 3, "refine_rate": 6e-3},
         },
     },
     "pldm": {

@@ -80,6 +80,9 @@ def train(
     return model
 
 
+ROOM_FOR_NOVELTY = 8  # dimensions of a latent that can spare one
+
+
 def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
     """Make a new model, whose encoders shape themselves to the data."""
     torch.manual_seed(seed)
@@ -95,8 +98,11 @@ def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
         encoders[name] = {"name": kind.name, **asdict(settings)}
     latent = shape.latent or min(shape.widest_latent, max(4, sum(map(math.prod, modalities.values()))))
     predictor = replace(shape.predictor, null_action=not corpus.is_active.all())
+    novelty = latent >= ROOM_FOR_NOVELTY and any(chosen(x)[0].notices_novelty for x in encoders.values())
     sizes = modalities, corpus.action_space.width, shape.action_block, latent, encoders, shape.projector, predictor
-    config = ModelConfig(*sizes, corpus.of_kind("audio"), corpus.of_kind("text"), fills=len(modalities) > 1)
+    config = ModelConfig(
+        *sizes, corpus.of_kind("audio"), corpus.of_kind("text"), novelty=novelty, fills=len(modalities) > 1
+    )
     model = WorldModel(config, ActionCodec.from_corpus(corpus, shape.action_block))
     model.schema, model.recipe = corpus.schema, spelt_out(replace(recipe, encoders=encoders))
     for encoder in model.encoder.named.values():
@@ -135,14 +141,19 @@ class Job:
             columns = prepared(self.model, corpus, workspace.folder, progress).observations
         self.train, self.held = (replace(part, observations=columns, is_prepared=True) for part in (train, held))
         for name, encoder in self.model.encoder.named.items():
-            holders = self.train.where(self.train.has([OBSERVED + name], self.train.starts)[:, 0])
-            require(len(holders), f"Only held-out episodes have '{name}'. Bring more episodes that have it.")
-            encoder.adapt(partial(self._sample, holders, name))
+            require(
+                len(self._holders(name)), f"Only held-out episodes have '{name}'. Bring more episodes that have it."
+            )
+            encoder.adapt(partial(self._sample, name))
         self.batches = WindowBatches(self.train, own, block, config.seed, device)
         objective = OBJECTIVES[own.objective](self.model).to(device)
         self.trainer = Trainer(objective, own.learning_rate, own.weight_decay, config.seed, recipe.optimiser)
 
-    def _sample(self, holders: Corpus, name: str) -> Tensor:
+    def _holders(self, name: str) -> Corpus:
+        return self.train.where(self.train.has([OBSERVED + name], self.train.starts)[:, 0])
+
+    def _sample(self, name: str) -> Tensor:
+        holders = self._holders(name)
         rows = np.random.default_rng(0).choice(holders.at_most(1_000_000).rows(), 2048)
         return gather(holders.observations[name], rows, self.model.device).to(self.model.device)
 
@@ -194,6 +205,8 @@ class Job:
         gc.collect()
         config = FitConfig(seed=self.config.seed)
         recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
+        for name, encoder in model.encoder.named.items():
+            encoder.calibrate(partial(self._sample, name))
         train, held = encode_tables(model, self.train, self.held, config, clock, self.progress)
         if self.settings.history_pays is not None:
             model.record["history_gain"] = share = error_with_history(model, held)

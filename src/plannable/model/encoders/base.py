@@ -42,6 +42,7 @@ class Encoder(nn.Module):
 
     name: ClassVar[str] = ""
     is_heavy: ClassVar[bool] = False  # whether it is worth running in bfloat16
+    notices_novelty: ClassVar[bool] = False  # whether it defines `with_novelty`
     features: int
 
     class Settings(Options):
@@ -73,6 +74,13 @@ class Encoder(nn.Module):
 
     def adapt(self, sample: Callable[[], Tensor]) -> None:
         """Take input statistics from a sample of the prepared training data."""
+
+    def calibrate(self, sample: Callable[[], Tensor]) -> None:
+        """Learn what is usual from a sample of the prepared training data, once the weights are final."""
+
+    def with_novelty(self, prepared: Tensor) -> tuple[Float[Tensor, "n features"], Float[Tensor, "n"] | float]:
+        """Give the features, and how unlike the training data each row is: 0 if it is usual, and 1 if far outside."""
+        return self(prepared), 0.0
 
     def augment(self, prepared: Tensor, offsets: Int[Tensor, "n 2"]) -> Tensor:
         """Vary a training batch. A picture is seen from so many pixels further down and to the right."""
@@ -117,6 +125,11 @@ def chosen(entry: Mapping[str, Any]) -> tuple[type[Encoder], Any]:
 
 
 class ObservationEncoder(nn.Module):
+    """A narrow latent maps any input to some familiar state, even a frame of noise.
+
+    So under `novelty`, its last value is kept at zero for usual inputs, and takes others away from all known latents.
+    """
+
     owners: Tensor  # the modality of each feature
 
     def __init__(self, config: ModelConfig) -> None:
@@ -129,28 +142,42 @@ class ObservationEncoder(nn.Module):
         widths = torch.tensor([branch.features for branch in self.named.values()])
         self.register_buffer("owners", torch.repeat_interleave(widths), persistent=False)
         features = len(self.owners)
-        self.projector = Projector(features, config.projector, config.latent)
+        self.has_novelty = config.novelty
+        self.projector = Projector(features, config.projector, config.latent - config.novelty)
         self.filler = mlp(features + len(widths), 256, 256, features) if config.fills else None
 
     def forward(self, *prepared: Shaped[Tensor, "n ..."], present: Present | None = None) -> Float[Tensor, "n latent"]:
         """An empty input is a modality that every row lacks. `present` says so row by row."""
-        features = self.features(*prepared)
+        found = [
+            x.with_novelty(rows) if len(rows) else (None, 0.0)
+            for x, rows in zip(self.named.values(), prepared, strict=True)
+        ]
+        features = self._joined([part for part, _ in found])
         if present is None and not all(map(len, prepared)):
             present = torch.stack([self.owners.new_full((len(features),), len(x)) > 0 for x in prepared], 1)
-        return self.fuse(features, present)
+        latents = self.fuse(features, present)
+        for index, (_, novelty) in enumerate(found if self.has_novelty else ()):
+            latents[:, -1] += latents.shape[1] ** 0.5 * novelty * (1 if present is None else present[:, index])
+        return latents
 
     def features(self, *prepared: Shaped[Tensor, "n ..."]) -> Float[Tensor, "n features"]:
-        rows = max(map(len, prepared))
+        return self._joined(
+            [x(rows) if len(rows) else None for x, rows in zip(self.named.values(), prepared, strict=True)]
+        )
+
+    def _joined(self, found: list[Tensor | None]) -> Float[Tensor, "n features"]:
+        rows = max(len(x) for x in found if x is not None)
         parts = [
-            branch(x) if len(x) else torch.zeros(rows, branch.features, device=self.owners.device)
-            for branch, x in zip(self.named.values(), prepared, strict=True)
+            torch.zeros(rows, branch.features, device=self.owners.device) if x is None else x
+            for branch, x in zip(self.named.values(), found, strict=True)
         ]
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
     def fuse(self, features: Float[Tensor, "n features"], present: Present | None) -> Float[Tensor, "n latent"]:
         if present is not None and self.filler is not None:
             features = torch.where(present[:, self.owners], features, self.fill(features, present))
-        return self.projector(features).float()
+        latents = self.projector(features).float()
+        return nn.functional.pad(latents, (0, 1)) if self.has_novelty else latents
 
     def fill(self, features: Float[Tensor, "n features"], present: Present) -> Float[Tensor, "n features"]:
         """Give what the modalities that are present say of all the features."""

@@ -26,7 +26,9 @@ class KeypointEncoder(ImageEncoder):
     """
 
     name = "keypoints"
+    notices_novelty = True
     places: Tensor
+    usual: Tensor  # the range of each keypoint's log prominence
     level: Tensor
     contrast: Tensor
 
@@ -40,6 +42,7 @@ class KeypointEncoder(ImageEncoder):
         keypoints: int = 32
         sharpness: float = 3.0  # of the softmax
         balances: bool = True  # whether colours are divided by their means
+        tolerance: float = 0.12  # by which a keypoint's log prominence may leave its range
         blob: float = 0.5  # the first radius at which a keypoint is drawn
         guided_steps: int = 200  # for which attention is drawn to what moves
         least_effect: float = 0.1  # of the largest effect of the actions on a keypoint, below which one is dropped
@@ -74,6 +77,7 @@ class KeypointEncoder(ImageEncoder):
         self.register_buffer("places", places.T.contiguous(), persistent=False)
         self.register_buffer("level", torch.zeros(()))
         self.register_buffer("contrast", torch.ones(()))
+        self.register_buffer("usual", torch.tensor([[0.0], [99.0]]).repeat(1, settings.keypoints))
         self.features = 2 * settings.keypoints
         self.attention: Tensor | None = None  # of the latest training batch, for its losses
 
@@ -98,11 +102,32 @@ class KeypointEncoder(ImageEncoder):
         return rows.mul_(gains).sub_(self.level / self.contrast).view(images.shape)
 
     def forward(self, images: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n 2*keypoints"]:
+        return self._located(self._maps(images))
+
+    @torch.no_grad()
+    def calibrate(self, sample: Callable[[], Tensor]) -> None:
+        prominences = torch.cat([_prominence(self._maps(images)) for images in sample().split(256)])
+        self.usual.copy_(prominences.quantile(prominences.new_tensor([0.001, 0.999]), 0))
+
+    def with_novelty(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
+        """A keypoint that stands out far less or more than it ever did has lost its object, or found something else."""
+        prominence = _prominence(maps := self._maps(prepared))
+        excess = (prominence - prominence.clamp(*self.usual)).abs().amax(1)
+        return self._located(maps), 2 * (excess - self.settings.tolerance).relu()
+
+    def _maps(self, images: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n cells keypoints"]:
         maps = self.layers(self.normalised(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
-        with torch.autocast(images.device.type, enabled=False):
-            attention = (self.settings.sharpness * maps).float().softmax(1)
+        return (self.settings.sharpness * maps).float()
+
+    def _located(self, maps: Float[Tensor, "n cells keypoints"]) -> Float[Tensor, "n 2*keypoints"]:
+        with torch.autocast(maps.device.type, enabled=False):
+            attention = maps.softmax(1)
             self.attention = attention if self.training else None
             return (self.places @ attention).flatten(1)
+
+
+def _prominence(maps: Float[Tensor, "n cells keypoints"]) -> Float[Tensor, "n keypoints"]:
+    return (maps.amax(1) - maps.mean(1)).log1p()
 
 
 class KeypointLosses(nn.Module):
@@ -164,8 +189,8 @@ class KeypointLosses(nn.Module):
     def kept(self) -> Float[Tensor, "keypoints"]:
         """Weigh each keypoint from 0 to 1. Where nothing is known of the actions' effects, all count."""
         effects = self.effects()
-        weights = (effects / (self.settings.least_effect * effects.max() + 1e-12) - 0.5).clamp(0, 1)
-        return weights.where(effects.max() > 0, 1)
+        least = self.settings.least_effect * effects.max()
+        return (effects / least - 0.5).clamp(0, 1).where(least > 0, 1)
 
     def _small(self, images: UInt8[Tensor, "n frames h w 3"]) -> Float[Tensor, "n frames rows 3 columns"]:
         rows = self.encoders[0].normalised(images.flatten(0, 1)).flatten(2)

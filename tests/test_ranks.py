@@ -30,7 +30,7 @@ def compare(rank, cases, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     for (objective, batch), (losses, gradients) in zip(cases, wanted, strict=True):
         found = one_step(copy.deepcopy(objective), tuple(x[rank::2] for x in batch))
-        assert found[0] == pytest.approx(losses, rel=1e-4)
+        assert found[0] == pytest.approx(losses, rel=1e-4), (found[0], losses)
         error = reference.relative_error(found[1], gradients)
         assert error < 1e-4, error
     dist.destroy_process_group()

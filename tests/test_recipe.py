@@ -44,9 +44,8 @@ def test_the_latent_keeps_a_small_object_and_drops_a_large_distractor(scenes, tm
     assert model.config.predictor.history == 1
     case = Case.gather(model, scenes)
     latents, states = case.held.latents, case.held.states
-    # The state is read off the latents' main directions, which are the ones that distances feel.
-    explained = r_squared(LinearProbe(states[:, :2], latents)(states[:, :2]), latents)
-    assert np.average(explained, weights=latents.var(0)) > 0.9
+    missed = LinearProbe(states[:, :2], latents)(states[:, :2]) - latents
+    assert missed.var(0).sum() < 0.1 * latents.var(0).sum()
     assert min(r_squared(case.probe(latents), states)[:2]) > 0.95
     assert check_nuisance(case).verdict == "pass"
     frames = scenes[0].observations["pixels"]

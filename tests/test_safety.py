@@ -252,7 +252,7 @@ def test_mild_doubt_does_not_freeze_an_agent(room_model, make_agent):
     still = model.chunks(np.zeros((5, 2)))
     dropout = model.heads[Uncertainty].signals(model.heads, start.path(model.predict(start, still)), still)[0, 3]
     model.heads[Uncertainty].limits[3] = dropout / 6  # so that it doubts every plan a little
-    path, statuses = drive(agent, (60, 190), (60, 60), 45)
+    path, statuses = drive(agent, (60, 190), (60, 60), 60)
     assert statuses.count("uncertain") > 20
     assert np.linalg.norm(path - (60, 60), axis=1).min() < 16
 

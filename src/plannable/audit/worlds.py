@@ -70,7 +70,7 @@ def draw_candidates(model: WorldModel, state: State, goal: Tensor, seed: int) ->
     strategy = make_strategy(None, model)
     generator = torch.Generator(model.device).manual_seed(seed)
     if strategy.proposals:
-        return propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator)
+        return propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator)[0]
     low, high = model.codec.bounds()
     shape = (len(goal), CANDIDATES, strategy.horizon, model.action_block, len(low))
     noise = CEM().colour(torch.randn(shape, generator=generator, device=model.device))

@@ -1,8 +1,10 @@
 """A MuJoCo scene as a simulator. It needs the `cube` extra, and MUJOCO_GL=egl on a machine with no display."""
 
 import importlib
+import weakref
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -18,6 +20,12 @@ def imported(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         raise PlannableError(f'This environment needs MuJoCo ({error}). Run `pip install "plannable[cube]"`.') from None
+
+
+def _close(renderers: dict[int, Any], drawer: ThreadPoolExecutor) -> None:
+    with suppress(RuntimeError):  # which says that the interpreter is ending
+        for renderer in renderers.values():
+            drawer.submit(renderer.close)
 
 
 class Scene(Simulator):
@@ -36,6 +44,7 @@ class Scene(Simulator):
         quality.shadowsize, quality.offsamples, quality.numslices, quality.numstacks = 0, 0, 10, 4
         self._renderers: dict[int, Any] = {}
         self._drawer = ThreadPoolExecutor(1)  # An OpenGL context belongs to one thread.
+        weakref.finalize(self, _close, self._renderers, self._drawer).atexit = False
 
     @abstractmethod
     def advance(self, row: int, action: Float[np.ndarray, "action"]) -> None:

@@ -147,8 +147,8 @@ class FitSize(Options):
 
 STRATEGIES: dict[str, Settings] = {
     "auto": dict(
-        samples=48,
-        iterations=2,
+        samples=64,
+        iterations=1,
         elites=8,
         horizon=6,
         spread=0.3,
@@ -156,6 +156,7 @@ STRATEGIES: dict[str, Settings] = {
         patience=2.0,
         trust=32.0,
         precision=1.0,
+        checked=2,
         adapts=True,
     ),
     "cem": dict(samples=128, iterations=4, elites=12, horizon=3),

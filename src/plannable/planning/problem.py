@@ -52,17 +52,17 @@ class Problem:
         pieces = candidates.chunk(math.ceil(candidates.shape[:2].numel() / self.rows), 1)
         return concatenate([self.dynamics(self.start, piece) for piece in pieces], 1)
 
-    def score(self, candidates: Candidates) -> Costs:
-        """A candidate whose cost is not a number ranks last."""
+    def score(self, candidates: Candidates, latents: Latents | None = None) -> Costs:
+        """A candidate whose cost is not a number ranks last. `latents` are their predictions, if those are known."""
         groups = self.groups(candidates.shape[1])
-        costs = [group._total(candidates[some]) for some, group in groups]
+        costs = [group._total(candidates[some], None if latents is None else latents[some]) for some, group in groups]
         return concatenate(costs, 0).nan_to_num(torch.inf, torch.inf)
 
-    def best(self, candidates: Candidates) -> Plans:
-        return candidates.take_along_dim(self.score(candidates).argmin(1)[:, None, None, None], 1)[:, 0]
+    def best(self, candidates: Candidates, latents: Latents | None = None) -> Plans:
+        return candidates.take_along_dim(self.score(candidates, latents).argmin(1)[:, None, None, None], 1)[:, 0]
 
-    def _total(self, candidates: Candidates) -> Costs:
-        latents = self.predict(candidates)
+    def _total(self, candidates: Candidates, latents: Latents | None) -> Costs:
+        latents = self.predict(candidates) if latents is None else latents
         costs = self.cost(latents, self.goal)
         return costs + self.penalty(self.start, candidates, latents) if self.penalty else costs
 

@@ -12,13 +12,14 @@ from plannable.heads.noise import Noise
 from plannable.heads.prior import ActionPrior
 from plannable.heads.routes import Routes
 from plannable.model.dynamics import State
-from plannable.model.recipe import changed
+from plannable.model.recipe import MAX_CHUNKS, changed
 from plannable.planning.gradients import GaussNewton, GradientDescent
 from plannable.planning.mcts import MCTS
 from plannable.planning.penalties import Penalty, hazard, implausibility, imprecision, infeasibility
-from plannable.planning.problem import Candidates, Planner, one_hot_of
+from plannable.planning.problem import Candidates, Planner, Plans, one_hot_of
 from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
+from plannable.tasks.observation import Latents
 from plannable.world.world_model import WorldModel
 
 
@@ -34,6 +35,7 @@ class Strategy:
     adapts: bool = False  # take routes where they know better than `reach`, and go round noisy places
     trust: float = 0.0  # the steps that a nat of implausibility costs, for each value of a chunk
     precision: float = 0.0  # the chunks that it costs to stay a chunk or more from the goal in latent distance
+    checked: int = MAX_CHUNKS  # the first chunks of a plan, which have to be in distribution
 
     def __post_init__(self) -> None:
         require(self.proposals >= (self.search is None), "A strategy needs a search or at least one proposal.")
@@ -89,20 +91,25 @@ def make_strategy(planner: Planning, model: WorldModel) -> Strategy:
 
 
 def propose(
-    model: WorldModel, state: State, goal: Tensor, strategy: Strategy, generator: torch.Generator
-) -> Candidates:
-    """Follow the action prior in imagination.
+    model: WorldModel,
+    state: State,
+    goal: Tensor,
+    strategy: Strategy,
+    generator: torch.Generator,
+    former: Plans | None = None,
+) -> tuple[Candidates, Latents]:
+    """Follow the action prior in imagination, and give the plans with their predictions. `former` ones join them.
 
     The first sample takes the likeliest mode at each step. The others draw one, and allow more or less time.
     """
     prior, codec, goal, state = model.heads[ActionPrior], model.codec, goal[:, None], state.unsqueeze()
-    samples, horizon = strategy.proposals, strategy.horizon
+    samples, horizon = strategy.proposals + (former is not None), strategy.horizon
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
     slack = torch.linspace(1, strategy.patience, samples, device=goal.device)
     steps = model.heads[Reach](state.summary, goal, state.change) * slack
     low, high = codec.bounds()
-    chunks = []
-    for _ in range(horizon):
+    chunks, latents = [], []
+    for time in range(horizon):
         weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), state.motion(prior.history))
         gumbel = -torch.empty_like(weights).exponential_(generator=generator).log()
         mode = (weights + free * gumbel).argmax(-1)[..., None, None]
@@ -110,5 +117,8 @@ def propose(
         noise = torch.randn((*steps.shape, 1, len(low)), generator=generator, device=goal.device)
         actions = mean + model.recipe.planning.proposal_noise * spread * free[..., None] * noise
         chunks.append(one_hot_of(actions) if codec.space.choices else actions.clamp(low, high).flatten(-2))
+        if former is not None:
+            chunks[-1][:, -1] = former[:, time]
         state, steps = model.advance(state, chunks[-1]), steps - codec.block
-    return torch.stack(chunks, 2)
+        latents.append(state.latent)
+    return torch.stack(chunks, 2), torch.stack(latents, 2)

@@ -220,8 +220,8 @@ class LocalPolicy:
         if careful and isinstance(planner, SamplingPlanner):
             planner = planner.at_most(settings.careful_samples, settings.careful_iterations)
         if strategy.proposals and not (careful and planner):
-            drawn = propose(model, state, goal, strategy, self.generator)
-            plans = problem.best(torch.cat([drawn, first[:, None]], 1) if planner else drawn)
+            drawn, paths = propose(model, state, goal, strategy, self.generator, first if planner else None)
+            plans = problem.best(drawn, None if limits or risk else paths)
         plans = planner.plan(problem, self.generator, plans).actions if planner else plans
         plans = within_reach(plans[:, None], *limits)[:, 0]
         plans = self._preferred(state, goal, cost, first, plans) if careful else plans
@@ -243,12 +243,13 @@ class LocalPolicy:
         self, state: State, goal: Tensor, users_cost: Cost | None, plans: Plans, observed: Tensor
     ) -> tuple[Tensor, ...]:
         """Return the plans, their indices in STATUSES, their starts' OOD scores, and which are worth a new search."""
-        path = self.running.predict(state, plans)
+        checked = plans if self._constraint or users_cost else plans[:, : self.strategy.checked]
+        path = self.running.predict(state, checked)
         verdicts, mendable, strays = (
             torch.zeros_like(observed, dtype=x) for x in (torch.long, torch.bool, torch.float32)
         )
         if self._checks:
-            ratios = self.running.signal_ratios(state, plans, path)
+            ratios = self.running.signal_ratios(state, checked, path)
             start, predicted = ratios[:, 0, 0].where(observed, 0), ratios[..., 1:]  # as `signal_ratios` orders them
             lost, strays = start > 1, torch.maximum(start, predicted[:, 0, 0])
             refused = (predicted > 1).flatten(1).any(1) | lost

@@ -63,9 +63,9 @@ class CommandLimits:
         return np.array([x.kind == "absolute" for x in self.dimensions])
 
     def can_bind(self, last: Commands) -> bool:
-        """Say whether some plan within the bounds would change too fast."""
+        """Say whether some plan within the bounds would change clearly too fast. Commands are limited either way."""
         low, high = np.minimum(self.space.low, last), np.maximum(self.space.high, last)
-        return not self.space.choices and bool((self.max_change < 0.999 * (high - low)).any())
+        return not self.space.choices and bool((self.max_change < 0.98 * (high - low)).any())
 
     def checked(self, action: Any, name: str, count: int = 1) -> Float[np.ndarray, "count action"]:
         values = np.array(action.cpu() if hasattr(action, "cpu") else action)

@@ -9,6 +9,7 @@ from plannable.audit.case import Case
 from plannable.audit.nuisance import check_nuisance, unmoved_part
 from plannable.data.corpus import Corpus
 from plannable.model.metrics import LinearProbe, r_squared
+from plannable.training.objectives import with_workable_objective
 from plannable.training.train import build_model
 
 HEIGHT, WIDTH = 24, 40
@@ -99,6 +100,21 @@ def test_frames_keep_their_shape_at_the_size_that_the_data_and_the_device_allow(
     model = build_model(corpus, plannable.TrainConfig(**options).recipe(has_gpu)).eval()
     assert model.config.modalities["pixels"] == (*taken, 3)
     assert model.encode(episode.observations["pixels"]).latent.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "objective"),
+    [
+        ({}, "control"),
+        ({"inverse": 0}, "lewm"),
+        ({"reconstruct": 0}, "lewm"),
+        ({"settings": ("encoders.image.name=vit",), "image_size": 28}, "lewm"),
+    ],
+)
+def test_sigreg_stands_in_where_nothing_would_fill_the_bottleneck(tiny_data, options, objective):
+    model = build_model(Corpus.open(tiny_data), plannable.TrainConfig(**options).recipe())
+    training = with_workable_objective(model).training
+    assert (training.objective, training.weights["sigreg"] > 0) == (objective, objective == "lewm")
 
 
 def test_the_default_goes_round_the_gusts_by_itself(tmp_path):

@@ -55,7 +55,10 @@ class TrainConfig:
     shift: int | None = None
     """Largest random shift of a training frame, in pixels. For `small` it is 2."""
     sigreg: float | None = None
-    """Weight of SIGReg, which keeps latents from collapsing. `small` needs it only with --inverse 0."""
+    """Weight of SIGReg, which keeps latents from collapsing.
+
+    `small` needs it only with --inverse 0 or --reconstruct 0.
+    """
     reconstruct: float | None = None
     """Weight of redrawing what moves, and of reading sensors back, which keeps details that prediction would drop."""
     inverse: float | None = None
@@ -92,8 +95,6 @@ class TrainConfig:
         training["weights"] = given("sigreg", "reconstruct", "inverse", "straighten")
         training |= {"cpu_batch": None} if self.batch else {}
         training |= {"history_pays": None} if self.history else {}
-        if self.preset == "small" and self.inverse == 0:  # Nothing else would keep the latents from collapsing.
-            training |= {"objective": "lewm", "weights": {"sigreg": 0.09, "prediction": 1.0} | training["weights"]}
         encoders: dict[str, Settings] = {"image": {"size": self.image_size}} if self.image_size else {}
         encoders |= {"text": {"weights": self.sentence_encoder}} if self.sentence_encoder != SENTENCE_ENCODER else {}
         recipe = changed(Recipe(), PRESETS[self.preset])

@@ -8,11 +8,11 @@ from scipy.fft import dct
 from torch import Tensor, nn
 
 from plannable.model.dynamics import Predictor
-from plannable.model.encoders.base import Window, some_of
+from plannable.model.encoders.base import Encoder, Window, some_of
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import ResidualMLP, mlp
 from plannable.model.metrics import straightness
-from plannable.model.recipe import ModelConfig
+from plannable.model.recipe import ModelConfig, Recipe, Training, changed
 from plannable.model.table import LatentTable, draw
 from plannable.model.trainer import Losses, Objective, mean_where
 from plannable.runtime.errors import require
@@ -56,6 +56,8 @@ class JointObjective(Objective):
     def offsets(self, count: int, frames: int) -> Int[Tensor, "count frames 2"]:
         """A predictor with a history would take a shift between frames for a velocity."""
         shift, own = self.settings.shift or 0, frames if self.model.config.predictor.history == 1 else 1
+        if not shift:
+            return torch.zeros(count, frames, 2, dtype=torch.long, device=self.model.device)
         return torch.randint(-shift, shift + 1, (count, own, 2), device=self.model.device).expand(-1, frames, -1)
 
     def forward(
@@ -203,6 +205,20 @@ class PLDMObjective(JointObjective):
         time_variance, time_covariance = variance_covariance(latents, across_ranks=False)
         losses = {"variance": variance, "covariance": covariance, "time_variance": time_variance}
         return losses | {"time_covariance": time_covariance, "smoothness": latents.diff(dim=1).square().mean()}
+
+
+def with_workable_objective(model: LatentModel) -> Recipe:
+    """A bottleneck would empty a latent that too few losses pay for. Then SIGReg takes its place."""
+    own, encoders = model.recipe.training, model.encoder.named.values()
+    has_losses = any(
+        getattr(type(encoder), name) is not getattr(Encoder, name)
+        for encoder in encoders
+        for name in ("reconstruction_head", "window_losses")
+    )
+    if own.objective != "control" or (has_losses and own.weights.get("inverse") and own.weights.get("reconstruct")):
+        return model.recipe
+    weights = {"sigreg": own.weights.get("sigreg") or Training().weights["sigreg"]}
+    return changed(model.recipe, {"training": {"objective": "lewm", "longest_gap": 0, "weights": weights}})
 
 
 OBJECTIVES = {"control": ControlObjective, "lewm": LeWMObjective, "pldm": PLDMObjective}

@@ -34,7 +34,7 @@ from plannable.training.batches import WindowBatches, gather, prepared
 from plannable.training.config import FitConfig, TrainConfig
 from plannable.training.fit import default_steps, encode_tables, fit_model
 from plannable.training.monitor import Overfitting, Workspace, check_health, error_with_history, recalibrate, spot_check
-from plannable.training.objectives import OBJECTIVES, RolloutObjective
+from plannable.training.objectives import OBJECTIVES, RolloutObjective, with_workable_objective
 from plannable.world import checkpoint
 from plannable.world.world_model import WorldModel
 
@@ -135,8 +135,10 @@ class Job:
         shift = (
             own.small_shift * bool(train.acted().lengths.sum() < own.small_dataset) if own.shift is None else own.shift
         )
-        self.settings = own = replace(own, batch=batch, frames=frames, shift=shift)
+        own = replace(own, batch=batch, frames=frames, shift=shift)
         self.model = build_model(train, replace(recipe, training=own), config.seed).to(device)
+        self.model.recipe = with_workable_objective(self.model)
+        self.settings = own = self.model.recipe.training
         with workspace.one_rank_at_a_time():
             columns = prepared(self.model, corpus, workspace.folder, progress).observations
         self.train, self.held = (replace(part, observations=columns, is_prepared=True) for part in (train, held))

@@ -149,7 +149,7 @@ def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, t
     actions = rng.normal(size=(30_000, 1))
     places = scipy.signal.lfilter([0, 1], [1, -0.98], np.append(actions, 0))[:, None]
     data = plannable.write_dataset([Episode({"x": places}, actions)], tmp_path / "data")
-    plannable.train(data, tmp_path / "model", TrainConfig(steps=60, batch=32, settings=LIGHT), device="cpu")
+    plannable.train(data, tmp_path / "model", TrainConfig(steps=60, batch=32, settings=LIGHT[1:]), device="cpu")
     model = plannable.fit(tmp_path / "model", data, FitConfig(steps=5, frames=10_000), device="cpu")
     assert (model.record["held_out"]["error"] < 0.3, len(model.heads[Memory])) == (True, 10_000)
     case = plannable.run_audit(model, data).case

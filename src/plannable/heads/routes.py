@@ -143,12 +143,15 @@ class Routes(Head):
         estimates = [0.0] * len(goals) if direct is None else direct.tolist()
         starts = assign(_points(state, self.landmarks.shape[1]), self.landmarks).tolist()
         ends = assign(goals, self.landmarks[:, : goals.shape[1]]).tolist()
+        places = self.landmarks[:, : goals.shape[1]].cpu().numpy()
+        stride = float(self.spacing) / self.settings.spacing
         for here, there, estimate in zip(starts, ends, estimates, strict=True):
             steps, following = self.towards(there)
             total, aim = float(steps[here]), here
             if not max(1.5 * leg, (estimate + leg) * (coarseness / leg) ** 2) < total < np.inf:
                 aim = -1
-            while aim >= 0 and total - steps[aim] < leg:
+            # A route that first doubles back would leave an agent at rest heading for where it already is.
+            while aim >= 0 and (total - steps[aim] < leg or np.linalg.norm(places[aim] - places[here]) < stride):
                 aim = following[aim]
             chosen.append(max(aim, -1))
         index = torch.tensor(chosen, dtype=torch.long, device=goals.device)

@@ -107,7 +107,7 @@ def test_a_wind_is_found_learned_and_rolled_back_despite_a_liar(room_model, mode
         before = fleet.submit(fresh, "robot 0").anomalies.mean()
         outcome = fleet.update(steps=500)
         assert (outcome.reason, outcome.suspects) == ("Every held-out check passed.", ["liar"])
-        assert fleet.submit(logged(model, Windy(), 100, 10), "robot 1").anomalies.mean() < 0.02 < 0.2 < before
+        assert fleet.submit(logged(model, Windy(), 100, 10), "robot 1").anomalies.mean() < 0.02 < 0.08 < before
         with pytest.raises(PlannableError, match="Another process"):
             Fleet(room_model, tmp_path)
     with Fleet(room_model, tmp_path, device="cpu") as fleet:

@@ -146,7 +146,13 @@ def test_every_objective_keeps_to_its_device(trained, monkeypatch):
     mixed = updating._Mixed.__new__(updating._Mixed)
     Objective.__init__(mixed)
     mixed.parts = torch.nn.ModuleDict({"old": rollouts})
-    lessons = [points, points, points[:, 0], model.begin(points).motion(2), torch.zeros(64, model.config.chunk)]
+    lessons = [
+        points,
+        points,
+        points[:, 0],
+        model.heads[ActionPrior].motion(points),
+        torch.zeros(64, model.config.chunk),
+    ]
     of_heads = []
     monkeypatch.setattr(Trainer, "finish", lambda trainer, *_: of_heads.append(trainer.objective))
     fit_heads(model, table, table.acted, 10)
@@ -210,7 +216,7 @@ def test_every_fitted_head_keeps_to_its_device(trained):
         "memory": lambda part: part.nearby(z)[0],
         "noise": lambda part: part.futures(model, state, chunks, part.draw((4, 2), None)),
         "surprise": lambda part: model.surprise_of(State(latents, chunks)),
-        "prior": lambda part: part(z, z, z[:, 0], state.motion(2))[0],
+        "prior": lambda part: part(z, z, z[:, 0], part.motion(state.change))[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
         "image_decoder": lambda part: part(z),
         "anchors": lambda part: model.encoder(*part.inputs, present=part.present),

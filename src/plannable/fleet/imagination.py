@@ -143,7 +143,7 @@ def practise(
         taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
         needed, motion = (
             model.heads[Reach](state.summary, goal, state.change),
-            state.motion(model.heads[ActionPrior].history),
+            model.heads[ActionPrior].motion(state.change),
         )
         lessons.append([x[taught] for x in (state.summary, goal, needed, motion, chunks[:, 0])])
         progress("imagine", (done + 1) / rounds, f"{(done + 1) * env.num_envs} transitions")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from plannable.model.latent_model import LatentModel
@@ -170,11 +170,11 @@ class GoalObjective(Objective):
         self.imagined = table.imagined
         self.batch = (table.latents.is_cuda and self.settings.gpu_batch) or self.settings.batch
 
-    def with_history(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Bool[Tensor, "n 1"]:
-        """Say which rows are shown with the chunk before them. An agent's first decision has none."""
-        return (
-            (rows - self.table.block >= self.table.first[rows]) & (torch.rand(len(rows), device=rows.device) < share)
-        )[:, None]
+    def change(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Float[Tensor, "n latent"]:
+        """Give that over the chunk before, for a `share` of the rows, and else NaN, as at an agent's first decision."""
+        table, before = self.table, rows - self.table.block
+        is_shown = (before >= table.first[rows]) & (torch.rand(len(rows), device=rows.device) < share)
+        return (table.latents[rows] - table.latents[before]).where(is_shown[:, None], torch.nan)
 
     def sources(self, rows: Int[Tensor, "n"]) -> Float[Tensor, "n latent"]:
         half = len(rows) // 2

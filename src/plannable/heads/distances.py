@@ -159,10 +159,7 @@ class ReachObjective(GoalObjective):
         }
 
     def _change(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Tensor | None:
-        if not self.head.sees_motion:
-            return None
-        latents = self.table.latents
-        return (latents[rows] - latents[rows - self.table.block]).where(self.with_history(rows, share), torch.nan)
+        return self.change(rows, share) if self.head.sees_motion else None
 
     @torch.no_grad()
     def after_step(self) -> None:

@@ -13,7 +13,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from plannable.heads.base import Fitting, GoalObjective, Head, Trained
-from plannable.model.dynamics import motion_width
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import Latent, ResidualMLP, Waves
 from plannable.model.table import LatentTable, draw
@@ -41,12 +40,21 @@ class ActionPrior(Head):
         observations: float = 4  # that a chunk counts as, since its actions are far from independent
 
     def __init__(
-        self, settings: Settings, latent: int, chunk: int, width: int, depth: int, history: int = 1, waves: int = 0
+        self,
+        settings: Settings,
+        latent: int,
+        chunk: int,
+        width: int,
+        depth: int,
+        sees_motion: bool = False,
+        waves: int = 0,
     ) -> None:
-        super().__init__(settings, latent=latent, chunk=chunk, width=width, depth=depth, history=history, waves=waves)
-        self.history, self.waves = history, Waves(latent, waves)
+        super().__init__(
+            settings, latent=latent, chunk=chunk, width=width, depth=depth, sees_motion=sees_motion, waves=waves
+        )
+        self.sees_motion, self.waves = sees_motion, Waves(latent, waves)
         self.hidden = ResidualMLP(
-            self.waves.width + 2 * latent + 3 + motion_width(latent, chunk, history),
+            self.waves.width + 2 * latent + 3 + sees_motion * (latent + 1),
             width,
             depth,
             settings.modes * (2 * chunk + 1),
@@ -60,7 +68,7 @@ class ActionPrior(Head):
             model.config.chunk,
             settings.width,
             settings.depth,
-            min(2, table.history),
+            table.history > 1,
             settings.waves,
         )
         head = copy.deepcopy(fitting.previous.get(cls) or head).requires_grad_()
@@ -69,6 +77,14 @@ class ActionPrior(Head):
 
     def hot_layers(self) -> nn.Module:
         return self.hidden
+
+    def motion(self, change: Latent) -> Float[Tensor, "*batch motion"]:
+        """Give what it reads of the latent's `change` over the last chunk, which is NaN where that is not known.
+
+        It is not told that chunk's actions, since it would learn to repeat them whatever the goal (Wen et al., 2020).
+        """
+        known = torch.cat([change.nan_to_num(0), change[..., :1].isfinite()], -1)
+        return known if self.sees_motion else known[..., :0]
 
     def forward(
         self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor
@@ -103,8 +119,7 @@ class PriorObjective(GoalObjective):
         table, rows = self.table, draw(self.starts, self.batch)
         room = (table.last[rows] - rows).clamp_max(self.settings.longest_gap) - table.block + 1
         gaps = table.block + (room * torch.rand_like(room, dtype=torch.float32) ** 1.5).long().minimum(room - 1)
-        motion = table.state(torch.stack([(rows - table.block).clamp_min(0), rows], 1)).motion(self.head.history)
-        motion = motion * self.with_history(rows, self.settings.with_history)
+        motion = self.head.motion(self.change(rows, self.settings.with_history))
         misfit = self.head.negative_log_likelihood(
             self.sources(rows), table.goals[rows + gaps], gaps.float(), motion, table.chunks(rows)
         )

@@ -90,6 +90,11 @@ class Uncertainty(Head):
     def steps(self, chunks: Float[Tensor, "*batch chunk"]) -> Float[Tensor, "*batch block width"]:
         return chunks.unflatten(-1, (self.block, -1))
 
+    def tried_within(self, low: Tensor, high: Tensor) -> tuple[Float[Tensor, "width"], Float[Tensor, "width"]]:
+        """Narrow the bounds of a normalised action to those that it would not refuse."""
+        slack = self.settings.beyond_range / 2
+        return (self.tried_range[0] - slack).clamp(low, high), (self.tried_range[1] + slack).clamp(low, high)
+
     def roughness(self, chunks: Float[Tensor, "*batch chunk"]) -> Float[Tensor, "*batch"]:
         steps = self.steps(chunks)
         return (steps - steps.mean(-2, keepdim=True)).square().mean((-2, -1))

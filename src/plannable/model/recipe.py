@@ -93,6 +93,8 @@ class Architecture(Options):
 class Optimiser(Options):
     """AdamW (Loshchilov and Hutter, 2019) runs under a cosine schedule, for the networks and for every head."""
 
+    muon: float = 0.0  # Above 0, matrices take Muon's steps instead, of this size over the learning rate.
+    momentum: float = 0.95  # of Muon
     betas: tuple[float, float] = (0.9, 0.98)
     warm_up: float = 0.03  # of the run
     clip: float = 1.0  # the largest norm of a gradient
@@ -147,12 +149,12 @@ class FitSize(Options):
 
 STRATEGIES: dict[str, Settings] = {
     "auto": dict(
-        samples=64,
-        iterations=1,
-        elites=8,
-        horizon=6,
+        samples=48,
+        iterations=2,
+        elites=6,
+        horizon=5,
         spread=0.3,
-        proposals=64,
+        proposals=48,
         patience=2.0,
         trust=32.0,
         precision=1.0,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from plannable.model.muon import Muon, suits
 from plannable.model.recipe import Optimiser
 from plannable.runtime import ranks
 from plannable.runtime.devices import autocast, graphed
@@ -61,13 +62,18 @@ class Trainer:
         self.device = self.parameters[0].device
         self.step, self.done = 0, 0.0
         self._rate = torch.tensor(rate, device=self.device)  # a tensor, so that a graph sees it change
+        matrices = [p for p in self.parameters if settings.muon and suits(p)]
+        others = [p for p in self.parameters if not (settings.muon and suits(p))]
         groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in others if p.ndim > 1], "weight_decay": decay},
+            {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimiser = torch.optim.AdamW(
-            groups, self._rate, settings.betas, fused=True, capturable=self.device.type == "cuda"
-        )
+        self.optimisers = {
+            "moments": torch.optim.AdamW(
+                groups, self._rate, settings.betas, fused=True, capturable=self.device.type == "cuda"
+            ),
+            "momenta": Muon(matrices, self._rate, decay, settings.muon, settings.momentum),
+        }
         self._names: list[str] = []
         alone = ranks.world_size() == 1
         self._forward = objective if alone else nn.parallel.DistributedDataParallel(objective)
@@ -109,38 +115,45 @@ class Trainer:
             progress(task, status.done, str(status))
 
     def state(self) -> dict[str, Tensor]:
-        moments = self.optimiser.state_dict()["state"]
         return {
             **{f"objective/{name}": value for name, value in self.objective.state_dict().items()},
-            **{f"moments/{i}/{name}": value for i, held in moments.items() for name, value in held.items()},
+            **{
+                f"{kind}/{index}/{name}": value
+                for kind, optimiser in self.optimisers.items()
+                for index, held in optimiser.state_dict()["state"].items()
+                for name, value in held.items()
+            },
             "position": torch.tensor([self.step, self.done], dtype=torch.float64),
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         weights = {}
-        moments: dict[int, dict[str, Tensor]] = {}
+        moments: dict[str, dict[int, dict[str, Tensor]]] = {kind: {} for kind in self.optimisers}
         for key, value in state.items():
             match key.split("/"):
                 case ["objective", name]:
                     weights[name] = value
-                case ["moments", index, name]:
-                    moments.setdefault(int(index), {})[name] = value
+                case [kind, index, name]:
+                    moments[kind].setdefault(int(index), {})[name] = value
         self.objective.load_state_dict(weights)
-        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
-        for group in self.optimiser.param_groups:
-            group["lr"] = self._rate  # loading copied it
+        for kind, optimiser in self.optimisers.items():
+            optimiser.load_state_dict({**optimiser.state_dict(), "state": moments[kind]})
+            for group in optimiser.param_groups:
+                group["lr"] = self._rate  # loading copied it
         self._capture()  # the optimiser's moments have moved
         self.step, self.done = int(state["position"][0]), state["position"][1].item()
 
     @torch.enable_grad()
     def _update(self, *batch: Tensor) -> tuple[Tensor]:
-        self.optimiser.zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
         with autocast(self.device):
             losses = self._forward(*batch)
         self._names = list(losses)
         torch.stack([self.objective.weights.get(name, 1.0) * x for name, x in losses.items()]).sum().backward()
         nn.utils.clip_grad_norm_(self.parameters, self._settings.clip, foreach=self.device.type != "mps")
-        self.optimiser.step()
+        for optimiser in self.optimisers.values():
+            optimiser.step()
         self.objective.after_step()
         return (torch.stack([loss.detach() for loss in losses.values()]),)
 

@@ -49,6 +49,7 @@ def pose(
     penalties: Sequence[Penalty] = (),
     risk: "Risk | None" = None,
     extra: tuple[Tensor, ...] = (),
+    bounds: tuple[Tensor, Tensor] | None = None,
 ) -> Problem:
     """Make the problem whose candidates are predicted as they would run under the `limits`."""
     size = len(state.tensors)
@@ -69,7 +70,7 @@ def pose(
     if risk:
         cost, rows = CVaR(cost, risk.share), max(1, rows // len(risk.normal))
     start, codec = (*state.tensors, *limits, goal, *extra), model.codec
-    shape = (*codec.bounds(), codec.block, bool(codec.space.choices), rows)
+    shape = (*(bounds or codec.bounds()), codec.block, bool(codec.space.choices), rows)
     return Problem(start, goal, dynamics, cost, *shape, penalty if penalties else None)
 
 
@@ -118,7 +119,7 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     before, goal = state.path(imagined.expected)[:, :, :-1], imagined.goal
     elapsed = model.action_block * torch.arange(before.shape[2], device=goal.device)
     steps = (reach(state.summary, goal, state.change)[:, None, None] - elapsed).clamp_min(model.action_block)
-    unknown = model.begin(goal[0]).motion(prior.history)  # With a history, the likeliest is to go on as before.
+    unknown = prior.motion(torch.full_like(goal[0], torch.nan))
     misfit = prior.negative_log_likelihood(
         before, goal[:, None, None], steps.expand(before.shape[:3]), unknown, imagined.candidates
     )

@@ -97,6 +97,7 @@ def propose(
     strategy: Strategy,
     generator: torch.Generator,
     former: Plans | None = None,
+    bounds: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Candidates, Latents]:
     """Follow the action prior in imagination, and give the plans with their predictions. `former` ones join them.
 
@@ -107,10 +108,10 @@ def propose(
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
     slack = torch.linspace(1, strategy.patience, samples, device=goal.device)
     steps = model.heads[Reach](state.summary, goal, state.change) * slack
-    low, high = codec.bounds()
+    low, high = bounds or codec.bounds()
     chunks, latents = [], []
     for time in range(horizon):
-        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), state.motion(prior.history))
+        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), prior.motion(state.change))
         gumbel = -torch.empty_like(weights).exponential_(generator=generator).log()
         mode = (weights + free * gumbel).argmax(-1)[..., None, None]
         mean, spread = (x.take_along_dim(mode, -2).reshape(*steps.shape, codec.block, -1) for x in (means, spreads))

@@ -108,6 +108,7 @@ class LocalPolicy:
         self._constraint = constraint and Constraint(
             running, constraint, torch.tensor(self.limits.is_absolute, device=device), rest
         )
+        self._bounds = model.heads[Uncertainty].tried_within(*model.codec.bounds()) if self._checks else None
         self.generator = torch.Generator(device).manual_seed(seed)
         self._encoder = None if model.is_wrapped else graphed(lambda *inputs: (running.encoder(*inputs),), device)
         # A user's code may wait for the device, which a CUDA graph cannot.
@@ -216,11 +217,13 @@ class LocalPolicy:
         penalties += strategy.penalties(model) + [partial(novelty, model)] * careful
         draws = settings.futures, strategy.horizon
         risk = Risk(self._risk, model.heads[Noise].draw(draws, self.generator)) if self._risk else None
-        problem, plans = pose(model, state, goal, cost, limits, penalties, risk), first
+        problem, plans = pose(model, state, goal, cost, limits, penalties, risk, bounds=self._bounds), first
         if careful and isinstance(planner, SamplingPlanner):
             planner = planner.at_most(settings.careful_samples, settings.careful_iterations)
         if strategy.proposals and not (careful and planner):
-            drawn, paths = propose(model, state, goal, strategy, self.generator, first if planner else None)
+            drawn, paths = propose(
+                model, state, goal, strategy, self.generator, first if planner else None, self._bounds
+            )
             plans = problem.best(drawn, None if limits or risk else paths)
         plans = planner.plan(problem, self.generator, plans).actions if planner else plans
         plans = within_reach(plans[:, None], *limits)[:, 0]

@@ -9,6 +9,7 @@ from PIL import Image
 import plannable
 from plannable.data.episode import ActionSpace
 from plannable.data.images import shrink
+from plannable.envs.cube import Cube
 from plannable.envs.scenes import Scene
 from plannable.envs.simulator import Simulator
 from plannable.envs.tworoom import DOOR, HIGH, LOW, WALL, TwoRoom
@@ -149,3 +150,64 @@ def peer_episodes(count, steps=100):
             frames.append(env.render())
             states.append(np.array(info["state"]))
         yield plannable.Episode({"pixels": shrink(np.array(frames), 64)}, np.array(actions), np.array(states))
+
+
+class ServoCube(Cube):
+    """Cube as a real arm logs it: absolute targets, a pose sensor, and a light and a camera of each episode's own.
+
+    A state ends in the seed of those two.
+    """
+
+    action_space = ActionSpace((-1.0, -1.0, -1.0, -4.0, 0.0), (1.0, 1.0, 1.0, 4.0, 1.0))
+    state_names = (*Cube.state_names, "look")
+    REACH = np.array([0.05, 0.05, 0.05, 0.3, 1.0])  # of one step
+
+    def __init__(self):
+        super().__init__()
+        self.eye = self.model.camera(self.camera).pos
+        self.home, self.lamps = self.eye.copy(), self.model.light_diffuse.copy()
+
+    def dressed(self, states, rng):
+        return np.column_stack([states, rng.integers(2**24, size=len(states))]).astype("f4")
+
+    def sample_states(self, count, rng):
+        return self.dressed(super().sample_states(count, rng), rng)
+
+    def pose(self):
+        info = self.env.compute_ob_info()
+        return np.concatenate([info[f"proprio/{key}"] for key in ("effector_pos", "effector_yaw", "gripper_opening")])
+
+    def poses(self, states):
+        return np.array([self._set(self.data, state[:-1]) or self.pose() for state in states], "f4")
+
+    def advance(self, row, action):
+        super().advance(row, ((action - self.pose()) / self.REACH).clip(-1, 1))
+
+    def step(self, states, actions, rng):
+        return np.column_stack([super().step(states[:, :-1], actions, rng), states[:, -1]])
+
+    def observe(self, states, size, rng):
+        frames = []
+        for state in states:
+            look = np.random.default_rng(int(state[-1]))
+            self.eye[:] = self.home + look.uniform(-0.01, 0.01, 3)
+            self.model.light_diffuse[:] = self.lamps * look.uniform(0.5, 1.5, 3)
+            self.model.vis.headlight.diffuse[:] = look.uniform(0.4, 0.8, 3)
+            frames.append(super().observe(state[None, :-1], size, rng)[0])
+        return {"pixels": np.array(frames), "pose": self.poses(states)}
+
+    def size_for(self, modalities, action_width):
+        return 64
+
+    def behaviour(self, count, rng):
+        """The target closes half of the way to where the oracle wants the gripper."""
+        oracle, targets = super().behaviour(count, rng), []
+
+        def act(states):
+            poses = self.poses(states)
+            wishes = poses + self.REACH * oracle(states)
+            wishes[:, 4] = wishes[:, 4].clip(0, 1)
+            targets[:] = [((targets or [poses])[0] + wishes) / 2]
+            return targets[0].astype("f4")
+
+        return act

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import plannable
+from benchmarks.safety import servo_episodes
 from plannable.cli.main import main
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -43,6 +44,21 @@ def room_model(room_data):
     config = plannable.TrainConfig(steps=500, settings=("training.refine=1.2", "heads.image_decoder.steps=0.2"))
     plannable.train(room_data, out, config, device="cpu")
     return out
+
+
+@pytest.fixture(scope="session")
+def servo_model(tmp_path_factory):
+    folder, episodes = tmp_path_factory.mktemp("servo"), servo_episodes(120, 100, np.random.default_rng(0))
+    data = plannable.write_dataset(episodes, folder / "data", rate=30, names={"sensors": ["q0", "q1"]})
+    plannable.train(
+        data,
+        folder / "model",
+        plannable.TrainConfig(
+            steps=400, batch=64, settings=("fitting.per_training_step=1.5", "heads.trm=null", "training.refine=0.7")
+        ),
+        device="cpu",
+    )
+    return folder / "model"
 
 
 @pytest.fixture(scope="session")

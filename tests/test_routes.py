@@ -32,10 +32,10 @@ def test_subgoals_follow_a_one_way_ring():
         return (first * second).sum(1).clamp(-1, 1).acos() * 200 / (2 * torch.pi)
 
     routes, behind, near = routes_over(ring[:-5], ring[5:], arc), ring[[180]], ring[[8]]
-    subgoal = routes(still(ring[:1]), behind)
+    subgoal = routes.ahead(still(ring[:1]), behind)[0]
     assert 10 <= arc(subgoal, ring[:1]) <= 22
     assert subgoal[0, 1] > 0  # the long way round, which is the only one that was logged
-    assert torch.equal(routes(still(ring[:1]), near), near)
+    assert torch.equal(routes.ahead(still(ring[:1]), near)[0], near)
 
 
 def walled_moves(count, dimensions):
@@ -86,8 +86,8 @@ def test_coarse_routes_are_taken_only_where_they_contradict_the_estimate():
     routes, goal = routes_over(*walled_moves(20_000, 2), straight), torch.tensor([[0.7, -0.8]])
     state = still(torch.tensor([[-0.7, -0.8]]))
     routes.coarseness.fill_(14)
-    assert torch.equal(routes(state, goal, torch.tensor([45.0])), goal)
-    assert routes(state, goal, torch.tensor([10.0]))[0, 0] < 0
+    assert torch.equal(routes.ahead(state, goal, torch.tensor([45.0]))[0], goal)
+    assert routes.ahead(state, goal, torch.tensor([10.0]))[0][0, 0] < 0
 
 
 def test_far_goals_lie_beyond_any_rollout_and_any_episode(rng):

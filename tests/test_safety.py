@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import plannable
-from benchmarks.safety import CENTRE, follow, servo_episodes
+from benchmarks.safety import CENTRE, follow
 from plannable import ActionSpace, Agent, Fleet, PlannableError, RobotAgent, Schema
 from plannable.data.observations import Inputs
 from plannable.data.schema import ActionDimension, Field
@@ -26,21 +26,6 @@ from plannable.world.checkpoint import _remembered_schema
 
 ROOM = TwoRoom()
 servo = pytest.mark.xdist_group("servo")
-
-
-@pytest.fixture(scope="module")
-def servo_model(tmp_path_factory):
-    folder, episodes = tmp_path_factory.mktemp("servo"), servo_episodes(120, 100, np.random.default_rng(0))
-    data = plannable.write_dataset(episodes, folder / "data", rate=30, names={"sensors": ["q0", "q1"]})
-    plannable.train(
-        data,
-        folder / "model",
-        plannable.TrainConfig(
-            steps=400, batch=64, settings=("fitting.per_training_step=1.5", "heads.trm=null", "training.refine=0.7")
-        ),
-        device="cpu",
-    )
-    return folder / "model"
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ _EXPORTS = {
     "data.writing": ("write_dataset",),
     "envs.collection": ("collect",),
     "evaluation.evaluate": ("evaluate",),
+    "evaluation.offline": ("Comparison", "evaluate_offline"),
     "fleet.fleet": ("Fleet",),
     "fleet.imagination": ("ImaginedEnv", "practise"),
     "fleet.ledger": ("Ledger",),

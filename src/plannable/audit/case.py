@@ -23,7 +23,7 @@ from plannable.planning.strategies import defaults
 from plannable.runtime.errors import require
 from plannable.runtime.progress import Progress, silent
 from plannable.tasks.observation import Cost, make_cost
-from plannable.training.fit import matched
+from plannable.world.matching import matched
 from plannable.world.world_model import WorldModel
 
 Verdict = Literal["fail", "warn", "pass", "skipped"]
@@ -38,6 +38,7 @@ CAUSES += [
     "changed predictor",
     "poor prediction",
     "misranking cost",
+    "no better than holding still",
 ]
 
 
@@ -51,15 +52,20 @@ class Finding:
     fix: str | None = None
     evidence: Evidence = "measured"
     assumes: str | None = None  # what a conditional finding rests on
+    can_fail: bool = True  # A check that only describes earns no credit by passing.
     plots: Mapping[str, Any] = field(default_factory=dict, repr=False)  # arrays for the report
 
     @property
     def rank(self) -> tuple[int, int]:
         return VERDICTS.index(self.verdict), CAUSES.index(self.cause) if self.cause in CAUSES else len(CAUSES)
 
+    @property
+    def badge(self) -> str:
+        return "noted" if self.verdict == "pass" and not self.can_fail else self.verdict
+
     def to_json(self) -> dict[str, Any]:
         content = {name: value for name, value in vars(self).items() if name != "plots"}
-        return _plain({**content, "figure": next(iter(self.figures.values()), None)})
+        return _plain({**content, "badge": self.badge, "figure": next(iter(self.figures.values()), None)})
 
 
 def skipped(check: str, why: str, fix: str | None = None) -> Finding:

@@ -24,6 +24,7 @@ def check_excitation(case: Case) -> Finding:
         return _discrete((counts / counts.sum()).numpy())
     ranges = torch.tensor(space.high) - torch.tensor(space.low)
     free = (ranges > 0).nonzero()[:, 0]
+    names = case.model.schema.action_names or [f"a{index}" for index in range(len(ranges))]
     pinned = (ranges == 0).nonzero()[:, 0].tolist()
     if not len(free):
         return Finding("excitation", "fail", "No action ever changes.", {}, "unexcited actions", "Log varied actions.")
@@ -34,12 +35,13 @@ def check_excitation(case: Case) -> Finding:
     own, own_axes = _spectrum(unexplained)
     raw, own = raw / (raw[-1] + 1e-30), own / (raw[-1] + 1e-30)
     never, implied = (
-        [_named(axis, free) for axis in axes.T[x < UNTRIED]] for x, axes in ((raw, raw_axes), (own, own_axes))
+        [_named(axis, [names[i] for i in free]) for axis in axes.T[x < UNTRIED]]
+        for x, axes in ((raw, raw_axes), (own, own_axes))
     )
     figures = {"weakest": raw[0], "weakest_given_state": own[0], "raw": raw, "given_state": own}
     figures |= {"untried": never, "set_by_state": implied, "constant_dimensions": pinned}
     finding = partial(Finding, "excitation", figures=figures, plots={"raw": raw[::-1], "given the state": own[::-1]})
-    fix = "Log episodes with noise added to the actions, or collect with --explore MODEL."
+    fix = "Log episodes that also move that way. In a simulator, add noise to the actions, or collect --explore MODEL."
     if never:
         summary = (
             f"The data never tries {len(never)} direction(s) of action: {'; '.join(never[:4])}. Their effect is "
@@ -48,7 +50,7 @@ def check_excitation(case: Case) -> Finding:
         return finding("fail", summary, cause="unexcited actions", fix=fix)
     if pinned:
         summary = (
-            f"The data never moves {', '.join(f'a{i}' for i in pinned)}. Its effect is unknown, and agents leave "
+            f"The data never moves {', '.join(names[i] for i in pinned)}. Its effect is unknown, and agents leave "
             "it still."
         )
         return finding("fail" if len(pinned) >= len(free) else "warn", summary, cause="unexcited actions", fix=fix)
@@ -95,12 +97,9 @@ def _spectrum(actions: Float[Tensor, "n action"]) -> tuple[np.ndarray, np.ndarra
     return values.clip(0), axes
 
 
-def _named(axis: np.ndarray, dimensions: Tensor) -> str:
+def _named(axis: np.ndarray, names: list[str]) -> str:
     """Such as "0.71 a0 − 0.71 a1"."""
     main = np.sort(np.argsort(-np.abs(axis))[:3])
     main = main[np.abs(axis[main]) > 0.3 * np.abs(axis).max()]
-    terms = (
-        f"{weight:+.2f} a{int(dimensions[i])}"
-        for i, weight in zip(main, axis[main] * np.sign(axis[main[0]]), strict=True)
-    )
+    terms = (f"{weight:+.2f} {names[i]}" for i, weight in zip(main, axis[main] * np.sign(axis[main[0]]), strict=True))
     return " ".join(terms).removeprefix("+").replace(" +", " + ").replace(" -", " − ")

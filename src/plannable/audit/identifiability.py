@@ -58,6 +58,8 @@ def check_identifiability(case: Case) -> Finding:
         f"The best orthogonal map to the whitened state leaves an error of {figures['alignment_residual']:.2f}. "
         + ("The data looks Gaussian." if is_gaussian else "The data is not Gaussian, so theory promises no rotation.")
     )
+    if held.observes_state():
+        summary += " The model also observes that state, so the probe shows only that it keeps its own input."
     assumes = "Gaussian, predictable data, and training that reached its optimum"
     if np.mean(varying) >= DECODABLE:
         return Finding("identifiability", "pass", summary, figures, evidence="conditional", assumes=assumes)

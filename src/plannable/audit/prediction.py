@@ -8,8 +8,9 @@ from plannable.audit.case import Case, Evidence, Finding
 from plannable.data.alignment import STEPS_PER_EPISODE, check_alignment
 from plannable.heads.uncertainty import Uncertainty
 from plannable.model.metrics import prediction_errors
+from plannable.world.world_model import POOR
 
-POOR, WEAK = 0.75, 0.4  # of the error of "nothing changes"
+WEAK = 0.4  # of the error of "nothing changes"
 NO_BETTER = 0.9  # of the error under shuffled actions
 
 

@@ -1,6 +1,7 @@
 """Run every check, and put the finding to act on first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from plannable.audit.excitation import check_excitation
 from plannable.audit.gauge import check_gauge, refused
 from plannable.audit.identifiability import check_identifiability
 from plannable.audit.nuisance import check_nuisance
+from plannable.audit.offline import check_offline
 from plannable.audit.prediction import check_prediction
 from plannable.audit.rowspace import check_rowspace
 from plannable.audit.selection import check_selection
@@ -26,13 +28,15 @@ from plannable.world.checkpoint import load
 from plannable.world.world_model import WorldModel
 
 CHECKS = [check_collapse, check_nuisance, check_prediction, check_straightness, check_conditioning, check_excitation]
-CHECKS += [check_identifiability, check_rowspace, check_selection, check_gauge]
+CHECKS += [check_identifiability, check_rowspace, check_selection, check_offline, check_gauge]
+DESCRIPTIVE = (check_straightness, check_identifiability, check_rowspace)  # which at worst warn
 
 
 @dataclass(frozen=True)
 class Audit:
     case: Case
     findings: list[Finding]  # the worst first, and among equals the cause before its effects
+    path: Path | None = None  # of the model, if it was given by one
 
     def __getitem__(self, check: str) -> Finding:
         return {finding.check: finding for finding in self.findings}[check]
@@ -63,15 +67,16 @@ def run_audit(
     progress: Progress = silent,
 ) -> Audit:
     """`cost` is the one to judge, by default the model's own. `chart` is what stands between the model and it."""
+    path = None if isinstance(model, WorldModel) else Path(model)
     model, findings = (model, {}) if isinstance(model, WorldModel) else _loaded(model, device)
     with torch.no_grad(), torch.random.fork_rng([]):
         case = Case.gather(model, data, env=env, suite=suite, cost=cost, chart=chart, seed=seed, progress=progress)
         for done, check in enumerate(CHECKS):
             progress("audit", 0.4 * done / len(CHECKS), check.__name__.removeprefix("check_"))
             finding = check(case)
-            findings.setdefault(finding.check, finding)
+            findings.setdefault(finding.check, replace(finding, can_fail=check not in DESCRIPTIVE))
     progress("audit", 1.0, "")
-    return Audit(case, sorted(findings.values(), key=lambda finding: finding.rank))
+    return Audit(case, sorted(findings.values(), key=lambda finding: finding.rank), path)
 
 
 def _loaded(path: StrPath, device: str) -> tuple[WorldModel, dict[str, Finding]]:

@@ -10,7 +10,9 @@ MISRANKS, WEAK = 0.5, 0.7  # of the gain that the truly best candidate has over 
 def check_selection(case: Case) -> Finding:
     if (pool := case.pool) is None:
         return skipped(
-            "selection", "Too few logged episodes come near each other to compare their futures.", "Pass --env."
+            "selection",
+            "Too few logged episodes come near each other to compare their futures.",
+            "Log more episodes, or with a simulator pass --env.",
         )
     judged = {name: pool.judge(cost) for name, cost in case.costs.items()}
     own, best = judged[case.cost], max(judged, key=lambda name: judged[name]["gain"])

@@ -19,10 +19,12 @@ from plannable.heads.memory import assign
 from plannable.heads.routes import Routes
 from plannable.model.dynamics import State
 from plannable.model.table import LatentTable, affordable
+from plannable.planning.penalties import as_commands, search_bounds
 from plannable.planning.problem import Candidates, one_hot_of
 from plannable.planning.sampling import CEM
 from plannable.planning.strategies import make_strategy, propose
 from plannable.policy.agent import Agent
+from plannable.policy.local import limits_in
 from plannable.runtime.progress import silent
 from plannable.tasks.observation import Cost, Latents
 from plannable.world.world_model import WorldModel
@@ -69,12 +71,15 @@ def draw_candidates(model: WorldModel, state: State, goal: Tensor, seed: int) ->
     """Give what the model's default planner starts from: the prior's proposals, or its first samples."""
     strategy = make_strategy(None, model)
     generator = torch.Generator(model.device).manual_seed(seed)
+    limits = limits_in(model, state)
     if strategy.proposals:
-        return propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator)[0]
-    low, high = model.codec.bounds()
-    shape = (len(goal), CANDIDATES, strategy.horizon, model.action_block, len(low))
-    noise = CEM().colour(torch.randn(shape, generator=generator, device=model.device))
-    return one_hot_of(noise) if model.codec.space.choices else noise.clamp(low, high).flatten(-2)
+        drawn = propose(model, state, goal, replace(strategy, proposals=CANDIDATES), generator, limits)[0]
+    else:
+        low, high = search_bounds(model)
+        shape = (len(goal), CANDIDATES, strategy.horizon, model.action_block, len(low))
+        noise = CEM().colour(torch.randn(shape, generator=generator, device=model.device))
+        drawn = one_hot_of(noise) if model.codec.space.choices else noise.clamp(low, high).flatten(-2)
+    return as_commands(model, drawn, limits)
 
 
 def logged_pool(model: WorldModel, train: LatentTable, held: LatentTable) -> Pool | None:

@@ -70,6 +70,15 @@ def brief(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else "none" if value is None else str(value)
 
 
+def fitted_summary(model: Output) -> str:
+    """Give the held-out errors of a model's description, and end with the verdict on its agent."""
+    from plannable.evaluation.verdict import sentences
+
+    return "\n".join(
+        [held_out_summary(model["held_out"]), *(sentences(model["offline"]) if "offline" in model else ())]
+    )
+
+
 def held_out_summary(errors: Mapping[str, Any]) -> str:
     lines = [
         f"On {errors['episodes']} held-out episodes, after {errors['chunks']} chunks:",
@@ -79,4 +88,7 @@ def held_out_summary(errors: Mapping[str, Any]) -> str:
     if "probe_r2" in errors:
         lines.append(f"  linear probe R² by state dimension: {brief(errors['probe_r2'])}")
         lines.append(f"  the same, from predicted latents: {brief(errors['predicted_state_r2'])}")
+        lines += ["  The model also observes that state, so the probe shows little."] * errors.get(
+            "probes_input", False
+        )
     return "\n".join(lines)

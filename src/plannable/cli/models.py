@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from plannable.cli.command import Command, Device, Output, Overwrite, held_out_summary
+from plannable.cli.command import Command, Device, Output, Overwrite, fitted_summary
+from plannable.runtime.errors import require, required
 from plannable.runtime.progress import Progress
 from plannable.training.config import FitConfig, TrainConfig
 
@@ -33,7 +34,7 @@ class Train(Command):
 
     def summarise(self, output: Output) -> str:
         saved = f"Trained {output['parameters']:,} parameters for {output['steps']:,} steps into {self.out}."
-        return f"{saved}\n{held_out_summary(output['held_out'])}"
+        return f"{saved}\n{fitted_summary(output)}"
 
 
 @dataclass(frozen=True)
@@ -52,28 +53,31 @@ class Fit(Command):
         return fit(self.model, self.data, self.fitting, device=self.device, progress=progress).describe()
 
     def summarise(self, output: Output) -> str:
-        return f"Fitted {', '.join(output['fitted'])}.\n{held_out_summary(output['held_out'])}"
+        return f"Fitted {', '.join(output['fitted'])}.\n{fitted_summary(output)}"
 
 
 @dataclass(frozen=True)
 class Evaluate(Command):
-    """Measure how often the agent reaches a suite's goals."""
+    """Measure how often the agent reaches a suite's goals, or with no --env compare it with the log in --data."""
 
     model: Positional[Path]
-    env: str
+    env: str | None = None
     """tworoom, maze, pusht, cube, dose, cliff, or a Gymnasium id."""
-    suite: str
+    suite: str | None = None
     """detour or hard for tworoom, far for maze, edge for cliff, or goN (such as go50) for any."""
     cost: str | None = None
     """reach, latent, closest, trm, hybrid, task, trm_shuffled, trm_short, hybrid_shuffled or oracle."""
     planner: str | None = None
-    """cem, lookahead, guided, hierarchical, guided_hierarchical, prior, icem, mppi, mcts, gradient or gauss_newton."""
+    """auto, cem, lookahead, guided, hierarchical, guided_hierarchical, prior, icem, mppi, mcts, gradient,
+    gauss_newton."""
     risk: float | None = None
     """Score plans by this worst share of their sampled futures, such as 0.25."""
     goals: int | None = None
-    """By default 200 for goN on a built-in environment, and otherwise 100."""
+    """By default 200 with no --env and for goN on a built-in one, and otherwise 100."""
     data: Path | None = None
-    """For goN: the dataset or source whose states give the goals. By default, fresh scripted episodes."""
+    """A dataset with unseen episodes. For goN, it or a source gives the goals in place of scripted episodes."""
+    ahead: int | None = None
+    """With no --env: the steps from each start to its goal. By default 1.5 s, or 45 steps."""
     episodes: tuple[int, int] | None = None
     """The first episode of --data to use, and the one after the last."""
     seed: int = 0
@@ -85,20 +89,35 @@ class Evaluate(Command):
 
     def run(self, progress: Progress) -> Output:
         from plannable.evaluation.evaluate import evaluate
+        from plannable.evaluation.offline import evaluate_offline
         from plannable.runtime.files import check_no_file, write_json
 
         if self.out:
             check_no_file(self.out, self.overwrite, [self.model, self.data])
-        given = self.given("cost planner risk data goals seed device")
         episodes = range(*self.episodes) if self.episodes else None
-        output = evaluate(self.model, self.env, self.suite, episodes=episodes, progress=progress, **given).to_json()
+        given: Output = self.given("cost planner seed device")
+        given |= {"episodes": episodes, "progress": progress}
+        if self.env:
+            require(self.ahead is None, "--ahead is for a comparison with a log. With --env, use --suite goN.")
+            suite = required(self.suite, "--env needs --suite, such as go50.")
+            output = evaluate(self.model, self.env, suite, **given, **self.given("risk data goals")).to_json()
+        else:
+            data = required(self.data, "Give --data to compare the agent with a log, or --env and --suite to run it.")
+            require(self.suite is self.risk is None, "--suite and --risk need --env.")
+            given |= {} if self.goals is None else {"goals": self.goals}
+            output = evaluate_offline(self.model, data, ahead=self.ahead, **given).summary
         if self.out:
             write_json(self.out, output)
         return output
 
     def summarise(self, output: Output) -> str:
         from plannable.evaluation.runner import Estimate
+        from plannable.evaluation.verdict import sentences, table
 
+        if not self.env:
+            rows = table(output)
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            return "\n".join([*sentences(output), "", *("  ".join(map(str.ljust, row, widths)) for row in rows)])
         lines = [f"Success on {output['goals']} goals of {self.suite} (seed {self.seed}), with 95% intervals:"]
         for name, row in {output["cost"]: output, **output["baselines"]}.items():
             gain = f", paired gain {Estimate(**row['paired_gain'])}" if "paired_gain" in row else ""

@@ -57,7 +57,7 @@ class Audit(Command):
                 finding["assumes"] and f"Assumes {finding['assumes']}.",
                 finding["fix"] and f"Fix: {finding['fix']}",
             )
-            lines.append(f"{finding['verdict'].upper():8}{finding['check']} ({finding['evidence']})")
+            lines.append(f"{finding['badge'].upper():8}{finding['check']} ({finding['evidence']})")
             lines += [
                 textwrap.fill(note, 100, initial_indent=" " * 8, subsequent_indent=" " * 8) for note in notes if note
             ]

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+from jaxtyping import Float
+
 from plannable.runtime.errors import require
 
 ActionKind = Literal["absolute", "relative", "discrete", "unknown"]
@@ -27,6 +30,18 @@ class Field:
     contrast: float | None = None  # the least that a camera's sampled frames had
     smoothness: float | None = None  # likewise, the least correlation between neighbouring pixels
     longest_repeat: int | None = None  # of one reading under commands to move; None if it often stands still
+
+    @property
+    def span(self) -> Float[np.ndarray, "values"]:
+        """A value that hardly moved in the data may well rest elsewhere today, by as much as the others move."""
+        low, high = np.array([self.low, self.high])
+        return np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high))) + 1e-6
+
+    def excess(self, values: np.ndarray) -> Float[np.ndarray, "n"]:
+        """Say by how many of its spans each row's worst reading lies outside the logged range, if there is one."""
+        if not (self.low and self.high):
+            return np.zeros(len(values))
+        return np.asarray((np.abs(values - values.clip(self.low, self.high)) / self.span).max(1))
 
 
 @dataclass(frozen=True)

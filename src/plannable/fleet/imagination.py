@@ -16,9 +16,10 @@ from plannable.heads.prior import ActionPrior
 from plannable.model.dynamics import State
 from plannable.model.recipe import MAX_CHUNKS
 from plannable.model.trainer import Losses, Objective, Trainer
+from plannable.planning.penalties import as_guess
 from plannable.planning.sampling import CEM
 from plannable.planning.strategies import Planning, Strategy
-from plannable.policy.local import LocalPolicy
+from plannable.policy.local import LocalPolicy, limits_in
 from plannable.runtime.errors import require, require_positive
 from plannable.runtime.progress import Budget, Progress, silent
 from plannable.world.rollouts import CONSTRAINT, GOAL, STOPS, UNCERTAIN, Predicate
@@ -141,10 +142,10 @@ def practise(
         chunks = teacher.search(state, goal)[0][:, :1]
         *_, info = env.step(model.codec.to_raw(chunks))
         taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
-        needed, motion = (
-            model.heads[Reach](state.summary, goal, state.change),
-            model.heads[ActionPrior].motion(state.change),
-        )
+        needed = model.heads[Reach](state.summary, goal, state.change)
+        limits = limits_in(model, state)
+        last = limits[0] if limits else state.command(model.config.action_width)
+        motion, chunks = model.heads[ActionPrior].motion_in(model, state, last), as_guess(model, chunks, limits)
         lessons.append([x[taught] for x in (state.summary, goal, needed, motion, chunks[:, 0])])
         progress("imagine", (done + 1) / rounds, f"{(done + 1) * env.num_envs} transitions")
     columns = [torch.cat(column) for column in zip(*lessons, strict=True)]

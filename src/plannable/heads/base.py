@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from plannable.model.latent_model import LatentModel
 from plannable.model.recipe import Options, Recipe, Registry, changed
-from plannable.model.table import LatentTable
-from plannable.model.trainer import Objective, Trainer
+from plannable.model.table import LatentTable, draw
+from plannable.model.trainer import Losses, Objective, Trainer
+from plannable.runtime.devices import autocast
 from plannable.runtime.errors import PlannableError
 from plannable.runtime.progress import Budget, Clock, Progress, silent
 
@@ -167,15 +168,49 @@ class GoalObjective(Objective):
         self.head = head.to(table.latents.device)
         self.settings = head.settings
         self.table = table
-        self.imagined = table.imagined
+        table.imagined  # noqa: B018, so that no step has to make them
         self.batch = (table.latents.is_cuda and self.settings.gpu_batch) or self.settings.batch
 
-    def change(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Float[Tensor, "n latent"]:
-        """Give that over the chunk before, for a `share` of the rows, and else NaN, as at an agent's first decision."""
-        table, before = self.table, rows - self.table.block
-        is_shown = (before >= table.first[rows]) & (torch.rand(len(rows), device=rows.device) < share)
-        return (table.latents[rows] - table.latents[before]).where(is_shown[:, None], torch.nan)
+    def sources(self, rows: Int[Tensor, "n"], table: LatentTable | None = None) -> Float[Tensor, "n latent"]:
+        half, table = len(rows) // 2, table or self.table
+        return torch.cat([table.latents[rows[:half]], table.imagined[rows[half:]]])
 
-    def sources(self, rows: Int[Tensor, "n"]) -> Float[Tensor, "n latent"]:
-        half = len(rows) // 2
-        return torch.cat([self.table.latents[rows[:half]], self.imagined[rows[half:]]])
+
+class ShiftedObjective(GoalObjective):
+    """Moves each latent and its goal by one random offset, so that a head cannot learn a few episodes by heart.
+
+    The offsets grow while they leave the training episodes easier than held-out ones, and shrink otherwise. So with
+    plenty of data there are none, and with little they stop where they begin to hide what the head needs.
+    """
+
+    name: ClassVar[str]
+    LEAST, MOST, GROWTH = 0.02, 2.0, 0.4  # deviations of the latents, and the change of their logarithm at each pause
+    CERTAIN = 2.5  # standard errors
+
+    def __init__(self, head: Any, table: LatentTable, held: LatentTable | None = None) -> None:
+        super().__init__(head, table)
+        self.held, self.spreads = held, table.latents[:: len(table) // 10_000 + 1].std(0)
+        self.starts = {each: self.starts_in(each) for each in (table, held) if each}
+        self.shift = torch.zeros((), device=self.spreads.device)
+
+    def starts_in(self, table: LatentTable) -> Int[Tensor, "n"]:
+        raise NotImplementedError
+
+    def misfits(self, table: LatentTable, rows: Int[Tensor, "n"], offsets: Tensor) -> Float[Tensor, "n"]:
+        raise NotImplementedError
+
+    def forward(self) -> Losses:
+        return {self.name: self._drawn(self.table, self.shift).mean()}
+
+    @torch.no_grad()
+    def pause(self) -> None:
+        if self.held:
+            with autocast(self.shift.device):
+                seen, unseen = self._drawn(self.table, self.shift), self._drawn(self.held, 0)
+            excess = (unseen.mean() - seen.mean()) / ((unseen.var() + seen.var()) / self.batch + 1e-30).sqrt()
+            shift = (self.shift + self.LEAST) * (self.GROWTH * (excess - self.CERTAIN).clamp(-1, 1)).exp()
+            self.shift.copy_((shift - self.LEAST).clamp(0, self.MOST))
+
+    def _drawn(self, table: LatentTable, shift: Tensor | float) -> Float[Tensor, "n"]:
+        normal = torch.randn(self.batch, len(self.spreads), device=self.spreads.device)
+        return self.misfits(table, draw(self.starts[table], self.batch), normal * (shift * self.spreads))

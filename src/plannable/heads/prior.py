@@ -5,22 +5,26 @@ goal-conditioned supervised learning (Ghosh et al., 2021): any later frame was a
 """
 
 import copy
+from functools import partial
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from plannable.heads.base import Fitting, GoalObjective, Head, Trained
+from plannable.heads.base import Fitting, Head, ShiftedObjective, Trained
+from plannable.model.dynamics import State
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import Latent, ResidualMLP, Waves
-from plannable.model.table import LatentTable, draw
-from plannable.model.trainer import Losses
+from plannable.model.table import LatentTable
 
 
 class ActionPrior(Head):
-    """A mixture density network (Bishop, 1994) gives Gaussians over the next normalised chunk."""
+    """A mixture density network (Bishop, 1994) gives Gaussians over the next normalised chunk.
+
+    Absolute targets are given as changes from the last command.
+    """
 
     name = "prior"
 
@@ -48,13 +52,21 @@ class ActionPrior(Head):
         depth: int,
         sees_motion: bool = False,
         waves: int = 0,
+        commands: int = 0,
     ) -> None:
         super().__init__(
-            settings, latent=latent, chunk=chunk, width=width, depth=depth, sees_motion=sees_motion, waves=waves
+            settings,
+            latent=latent,
+            chunk=chunk,
+            width=width,
+            depth=depth,
+            sees_motion=sees_motion,
+            waves=waves,
+            commands=commands,
         )
         self.sees_motion, self.waves = sees_motion, Waves(latent, waves)
         self.hidden = ResidualMLP(
-            self.waves.width + 2 * latent + 3 + sees_motion * (latent + 1),
+            self.waves.width + 2 * latent + 3 + sees_motion * (latent + 1) + commands,
             width,
             depth,
             settings.modes * (2 * chunk + 1),
@@ -70,21 +82,33 @@ class ActionPrior(Head):
             settings.depth,
             table.history > 1,
             settings.waves,
+            2 * model.config.action_width * model.codec.has_targets,
         )
         head = copy.deepcopy(fitting.previous.get(cls) or head).requires_grad_()
-        fitting.train(PriorObjective(head, table))
+        fitting.train(objective := PriorObjective(head, model, table, fitting.held))
+        head.figures = {"prior_shift": float(objective.shift)}
         return head
 
     def hot_layers(self) -> nn.Module:
         return self.hidden
 
-    def motion(self, change: Latent) -> Float[Tensor, "*batch motion"]:
-        """Give what it reads of the latent's `change` over the last chunk, which is NaN where that is not known.
+    def motion(self, model: LatentModel, latents: Latent, change: Latent, last: Tensor, before: Tensor) -> Tensor:
+        """Give what it reads of how the robot moves now. That which is not known is NaN.
 
-        It is not told that chunk's actions, since it would learn to repeat them whatever the goal (Wen et al., 2020).
+        `change` is the latent's over the last chunk. `last` is the normalised command in force, and `before` the one
+        before it. Only those of targets are read, since a network that is told of other actions learns to repeat them
+        whatever the goal (Wen et al., 2020).
         """
-        known = torch.cat([change.nan_to_num(0), change[..., :1].isfinite()], -1)
-        return known if self.sees_motion else known[..., :0]
+        parts = [change.nan_to_num(0), change[..., :1].isfinite()] if self.sees_motion else [change[..., :0]]
+        if self.shape["commands"]:
+            last, is_target = last.expand(*change.shape[:-1], -1), model.codec.step > 0
+            leads = model.predictor.leads(latents, last.tile(model.action_block))[..., : last.shape[-1]]
+            speeds = ((last - before) / model.codec.step).nan_to_num(0, 0, 0)
+            parts += [is_target * x.clamp(-5, 5) for x in (leads, speeds)]
+        return torch.cat(parts, -1)
+
+    def motion_in(self, model: LatentModel, state: State, last: Tensor) -> Tensor:
+        return self.motion(model, state.summary, state.change, last, state.command(model.config.action_width, 2))
 
     def forward(
         self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor
@@ -102,25 +126,36 @@ class ActionPrior(Head):
         return outputs[..., 0].log_softmax(-1), means, F.softplus(spreads) + self.settings.least_spread
 
     def negative_log_likelihood(
-        self, latents: Tensor, goals: Tensor, steps: Tensor, motion: Tensor, chunks: Tensor
+        self, latents: Tensor, goals: Tensor, steps: Tensor, motion: Tensor, chunks: Tensor, excess: bool = False
     ) -> Float[Tensor, "*batch"]:
-        """It is given per dimension of the chunk, up to a constant."""
+        """It is per dimension of the chunk, and up to a constant. `excess` takes off that of the likeliest mode."""
         weights, means, spreads = self(latents, goals, steps, motion)
-        fits = -(((chunks[..., None, :] - means) / spreads).square() / 2 + spreads.log()).mean(-1)
-        return -(weights + self.settings.observations * fits).logsumexp(-1) / self.settings.observations
+        count = self.settings.observations
+        peaks = weights - count * spreads.log().mean(-1)
+        fits = (peaks - count / 2 * ((chunks[..., None, :] - means) / spreads).square().mean(-1)).logsumexp(-1)
+        if excess:
+            return (peaks.take_along_dim(weights.argmax(-1, keepdim=True), -1)[..., 0] - fits).relu() / count
+        return -fits / count
 
 
-class PriorObjective(GoalObjective):
-    def __init__(self, head: ActionPrior, table: LatentTable) -> None:
-        super().__init__(head, table)
-        self.starts = table.acted_starts(1)
+class PriorObjective(ShiftedObjective):
+    name = "likelihood"
 
-    def forward(self) -> Losses:
-        table, rows = self.table, draw(self.starts, self.batch)
+    def __init__(
+        self, head: ActionPrior, model: LatentModel, table: LatentTable, held: LatentTable | None = None
+    ) -> None:
+        super().__init__(head, table, held)
+        self.motion = partial(head.motion, model)
+
+    def starts_in(self, table: LatentTable) -> Int[Tensor, "n"]:
+        return table.acted_starts(1)
+
+    def misfits(self, table: LatentTable, rows: Int[Tensor, "n"], offsets: Tensor) -> Float[Tensor, "n"]:
         room = (table.last[rows] - rows).clamp_max(self.settings.longest_gap) - table.block + 1
         gaps = table.block + (room * torch.rand_like(room, dtype=torch.float32) ** 1.5).long().minimum(room - 1)
-        motion = self.head.motion(self.change(rows, self.settings.with_history))
-        misfit = self.head.negative_log_likelihood(
-            self.sources(rows), table.goals[rows + gaps], gaps.float(), motion, table.chunks(rows)
-        )
-        return {"likelihood": misfit.mean()}
+        latents, change = self.sources(rows, table), table.change(rows, self.settings.with_history)
+        last, before = (table.command(rows, back) for back in (1, 2))
+        motion = self.motion(latents, change, last, before.where(change[:, :1].isfinite(), torch.nan))
+        chunks = table.codec.to_changes(table.chunks(rows)[:, None], last)[:, 0]
+        goals = table.goals[rows + gaps] + offsets
+        return self.head.negative_log_likelihood(latents + offsets, goals, gaps.float(), motion, chunks)

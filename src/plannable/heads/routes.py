@@ -131,15 +131,16 @@ class Routes(Head):
         routes.load_state_dict({"landmarks": landmarks, "edges": edges, "steps": table[*edges]}, False)
         return routes
 
-    def forward(
+    def ahead(
         self, state: State, goals: Float[Tensor, "n latent"], direct: Float[Tensor, "n"] | None = None
-    ) -> Float[Tensor, "n latent"]:
-        """Find the next subgoal from where each agent really is, or the goal itself if it is near or has no route.
+    ) -> tuple[Float[Tensor, "n latent"], Float[Tensor, "n"]]:
+        """Find the next subgoal and the route's steps, or the goal and infinity if it is near or has no route.
 
         `direct` is an estimate of the steps to the goal. Where landmarks are coarse, each leg of a route is a detour,
         so one is taken only if it is longer than those detours can explain, and the estimate must be wrong.
         """
         leg, coarseness, chosen = self.settings.leg * self.shape["block"], float(self.coarseness), []
+        totals = []
         estimates = [0.0] * len(goals) if direct is None else direct.tolist()
         starts = assign(_points(state, self.landmarks.shape[1]), self.landmarks).tolist()
         ends = assign(goals, self.landmarks[:, : goals.shape[1]]).tolist()
@@ -154,8 +155,9 @@ class Routes(Head):
             while aim >= 0 and (total - steps[aim] < leg or np.linalg.norm(places[aim] - places[here]) < stride):
                 aim = following[aim]
             chosen.append(max(aim, -1))
+            totals.append(total if aim >= 0 else np.inf)
         index = torch.tensor(chosen, dtype=torch.long, device=goals.device)
-        return torch.where(index[:, None] < 0, goals, self.landmarks[index, : goals.shape[1]])
+        return torch.where(index[:, None] < 0, goals, self.landmarks[index, : goals.shape[1]]), goals.new_tensor(totals)
 
     def towards(self, landmark: int) -> Ways:
         """A goal shows no motion, so it is reached at any landmark that differs from this one in little else."""

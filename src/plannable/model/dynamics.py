@@ -50,6 +50,11 @@ class State:
         """That of the latent over the last chunk, or NaN if there was none."""
         return self.latent - (self.latents[..., -2, :] if self.latents.shape[-2] > 1 else torch.nan)
 
+    def command(self, width: int, back: int = 1) -> Float[Tensor, "*batch width"]:
+        """Give the normalised action of so many steps ago, or NaN if the history is shorter."""
+        steps = self.actions.flatten(-2).unflatten(-1, (-1, width))
+        return steps[..., -back, :] if steps.shape[-2] >= back else steps.new_full((*self.batch, width), torch.nan)
+
     def motion(self, history: int) -> Float[Tensor, "*batch (history-1)*(latent+chunk+1)"]:
         """Give each past change of the latent with its chunk and a 1, latest first, and zeros where unknown."""
         changes = self.latents.diff(dim=-2)
@@ -162,12 +167,46 @@ class Block(nn.Module):
         )
 
 
+class Leads(nn.Module):
+    """Restates absolute targets as how far each lies ahead of its sensor, which is what moves a robot.
+
+    That is a tiny part of a target's range, so a network that had to subtract the two would learn little of it.
+    """
+
+    followed: Tensor
+    gain: Tensor  # from a normalised action to the unit of its reading in the latent
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, followed: Sequence[int], block: int) -> None:
+        super().__init__()
+        self.block = block
+        self.register_buffer("followed", torch.tensor(followed, dtype=torch.long), persistent=False)
+        for name, value in (("gain", 1.0), ("centre", 0.0), ("scale", 1.0)):
+            self.register_buffer(name, torch.full((len(followed),), value), persistent=bool(followed))
+
+    def adapt(self, readings: Float[Tensor, "n followed"], chunks: Float[Tensor, "n chunk"], gain: Tensor) -> None:
+        self.gain.copy_(gain), self.centre.zero_(), self.scale.fill_(1)
+        deviation, centre = torch.std_mean(self.of(readings, chunks.unflatten(-1, (self.block, -1))), (0, 1))
+        self.centre.copy_(centre), self.scale.copy_(1 / deviation.clamp_min(0.01))
+
+    def of(self, latents: Latent, actions: Float[Tensor, "*batch steps action"]) -> Tensor:
+        readings = latents[..., None, : len(self.followed)] + self.centre
+        return (actions[..., self.followed] * self.gain - readings) * self.scale
+
+    def forward(self, latents: Latent, chunks: Float[Tensor, "*batch chunk"]) -> Float[Tensor, "*batch chunk"]:
+        if not len(self.followed):
+            return chunks
+        steps = chunks.unflatten(-1, (self.block, -1))
+        return steps.index_copy(-1, self.followed, self.of(latents, steps)).flatten(-2)
+
+
 class Predictor(nn.Module):
-    def __init__(self, latent: int, chunk: int, config: PredictorConfig) -> None:
+    def __init__(self, latent: int, chunk: int, config: PredictorConfig, block: int = 1) -> None:
         super().__init__()
         self.config, width = config, config.width
         self.position = nn.Parameter(0.02 * torch.randn(config.history if config.heads else 1, latent))
-        self.waves = Waves(latent, config.waves)
+        self.leads, self.waves = Leads(config.followed, block), Waves(latent, config.waves)
         self.embed = nn.Linear(self.waves.width, width) if self.waves.width != width else nn.Identity()
         recalls = config.history > 1 and not config.heads
         self.recall = nn.Linear(motion_width(latent, chunk, config.history), width, bias=False) if recalls else None
@@ -185,6 +224,7 @@ class Predictor(nn.Module):
         self, latents: Float[Tensor, "*batch time latent"], actions: Float[Tensor, "*batch time chunk"]
     ) -> Float[Tensor, "*batch time latent"]:
         """Give the successor of every frame of one window, each from the frames up to it."""
+        actions = self.leads(latents, actions)
         modulations = self._modulations(actions.movedim(-2, 0))
         if self.recall is not None:
             states = (State(latents[..., : t + 1, :], actions[..., :t, :]) for t in range(latents.shape[-2]))
@@ -201,21 +241,25 @@ class Predictor(nn.Module):
         """Predict open-loop from the known frames. The first `frames - 1` actions lie between those."""
         known, actions = latents.shape[-2], actions.movedim(-2, 0)
         frames = list(latents.expand(*actions.shape[1:-1], -1, -1).unbind(-2))
-        modulations = self._modulations(actions)
-        singles = modulations.split(1)  # unlike slices, these share one gradient buffer
+        chunks, singles = list(actions.unbind(0)), list[Tensor]()
+        if not self.config.followed:  # Otherwise each depends on its frame.
+            singles += self._modulations(actions).split(1)  # unlike slices, these share one gradient buffer
         cache, start = self._no_cache(), 0
         for end in range(known, len(actions) + 1):
+            for time in range(len(singles), end):
+                chunks[time] = self.leads(frames[time], chunks[time])
+                singles.append(self._modulations(chunks[time])[None])
             motion = None
             if self.recall is not None:
                 first = max(0, end - self.config.history)
-                past = State(torch.stack(frames[first:end], -2), actions[first : end - 1].movedim(0, -2))
+                past = State(torch.stack(frames[first:end], -2), torch.stack(chunks[first:end], -2)[..., :-1, :])
                 start, motion = end - 1, past.motion(self.config.history)
             elif end > self.config.history:
                 cache, start = self._no_cache(), end - self.config.history
             if end - start == 1:
                 window = frames[start][None], singles[start]
             else:
-                window = torch.stack(frames[start:end]), modulations[start:end]
+                window = torch.stack(frames[start:end]), torch.cat(singles[start:end])
             predicted = self._run(*window, cache, True, motion).squeeze(0)
             frames.append(perturb(frames[-1], actions[end - 1], predicted) if perturb else predicted)
             start = end

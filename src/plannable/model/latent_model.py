@@ -21,17 +21,29 @@ from plannable.runtime.errors import PlannableError, require
 
 
 class ActionCodec(nn.Module):
-    """Continuous actions are z-scored per dimension, and discrete ones are one-hot."""
+    """Continuous actions are z-scored per dimension, and discrete ones are one-hot.
+
+    Absolute targets can also be restated as changes from the last command, each over its typical size.
+    """
 
     low: Tensor
     high: Tensor
     mean: Tensor
     std: Tensor
+    step: Tensor  # the typical change of a normalised target, and 0 for any other value
 
-    def __init__(self, space: ActionSpace, mean: list[float], std: list[float], block: int) -> None:
+    def __init__(
+        self, space: ActionSpace, mean: list[float], std: list[float], block: int, step: list[float] | None = None
+    ) -> None:
         super().__init__()
-        self.space, self.block = space, block
-        for name, values in {"low": space.low, "high": space.high, "mean": mean, "std": std}.items():
+        self.space, self.block, self.has_targets = space, block, any(step or ())
+        for name, values in {
+            "low": space.low,
+            "high": space.high,
+            "mean": mean,
+            "std": std,
+            "step": step or [0] * len(std),
+        }.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
 
     @classmethod
@@ -46,14 +58,17 @@ class ActionCodec(nn.Module):
             space = ActionSpace(low, high)
         mean = np.where(moves, actions.mean(0), actions[0])
         std = np.where(moves, actions.std(0), 1)
-        return cls(space, mean.tolist(), std.tolist(), block)
+        changes = np.diff(actions, axis=0)[np.diff(rows) == 1] / std
+        is_target = [x.kind == "absolute" for x in corpus.schema.actions] or False
+        step = np.sqrt(np.square(changes).sum(0) / max(len(changes), 1)) * is_target
+        return cls(space, mean.tolist(), std.tolist(), block, step.tolist())
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], block: int) -> "ActionCodec":
-        return cls(ActionSpace.from_json(content), content["mean"], content["std"], block)
+        return cls(ActionSpace.from_json(content), content["mean"], content["std"], block, content.get("step"))
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self.space), "mean": self.mean.tolist(), "std": self.std.tolist()}
+        return asdict(self.space) | {name: getattr(self, name).tolist() for name in ("mean", "std", "step")}
 
     def bounds(self) -> tuple[Float[Tensor, "width"], Float[Tensor, "width"]]:
         """Give those of one normalised action."""
@@ -61,16 +76,35 @@ class ActionCodec(nn.Module):
             return self.low.new_zeros(self.space.choices), self.low.new_ones(self.space.choices)
         return (self.low - self.mean) / self.std, (self.high - self.mean) / self.std
 
-    def to_chunks(self, raw: Float[Tensor, "*batch steps action"]) -> Chunks:
+    def normalised(self, raw: Float[Tensor, "*batch action"]) -> Float[Tensor, "*batch width"]:
         choices = self.space.choices
-        values = F.one_hot(raw[..., 0].long(), choices).float() if choices else (raw - self.mean) / self.std
-        return values.reshape(*raw.shape[:-2], raw.shape[-2] // self.block, self.block * self.space.width)
+        return F.one_hot(raw[..., 0].long(), choices).float() if choices else (raw - self.mean) / self.std
+
+    def to_chunks(self, raw: Float[Tensor, "*batch steps action"]) -> Chunks:
+        return self.normalised(raw).reshape(*raw.shape[:-2], raw.shape[-2] // self.block, self.block * self.space.width)
 
     def to_raw(self, chunks: Chunks) -> Float[Tensor, "*batch steps action"]:
         values = chunks.unflatten(-1, (self.block, -1)).flatten(-3, -2)
         if self.space.choices:
             return values.argmax(-1, keepdim=True).float()
         return torch.addcmul(self.mean, values, self.std).clamp(self.low, self.high)
+
+    def to_changes(self, chunks: Chunks, last: Float[Tensor, "*#batch action"]) -> Chunks:
+        """Restate the targets of normalised chunks, which follow the normalised action `last`."""
+        if not self.has_targets:
+            return chunks
+        steps = chunks.flatten(-2).unflatten(-1, (-1, len(self.step)))
+        changes = steps.diff(dim=-2, prepend=last[..., None, :].expand_as(steps[..., :1, :]))
+        return torch.where(self.step > 0, changes / self.step.clamp_min(1e-12), steps).view_as(chunks)
+
+    def from_changes(self, changes: Chunks, last: Float[Tensor, "*#batch action"]) -> Chunks:
+        """Undo `to_changes`. Targets go no further out of their bounds than `last` is."""
+        if not self.has_targets:
+            return changes
+        steps, last = changes.flatten(-2).unflatten(-1, (-1, len(self.step))), last[..., None, :]
+        low, high = self.bounds()
+        targets = torch.addcmul(last, steps.cumsum(-2), self.step).clamp(low.minimum(last), high.maximum(last))
+        return torch.where(self.step > 0, targets, steps).view_as(changes)
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -115,7 +149,9 @@ class LatentModel(nn.Module):
         super().__init__()
         self.config, self.recipe, self.is_wrapped = config, Recipe.around(config), encoder is not None
         self.encoder: ObservationEncoder = encoder or ObservationEncoder(config)
-        self.predictor: Predictor = predictor or Predictor(config.latent, config.chunk, config.predictor)
+        self.predictor: Predictor = predictor or Predictor(
+            config.latent, config.chunk, config.predictor, config.action_block
+        )
         self.action_codec = codec  # which an imported checkpoint lacks until `fit`
 
     @property

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024) steps along the orthogonal factor of each matrix's momentum.
 
-PyTorch's own takes no convolutions, works on one matrix at a time, and insists on bfloat16, which most CPUs emulate.
+PyTorch's own works on one matrix at a time, and insists on bfloat16, which most CPUs emulate.
 """
 
 from collections import defaultdict
@@ -16,7 +16,8 @@ NARROWEST = 8  # rows or columns of a matrix that is worth orthogonalising
 
 
 def suits(parameter: Tensor) -> bool:
-    return parameter.ndim > 1 and min(parameter.flatten(1).shape) >= NARROWEST
+    """Convolutions are left out, since keypoints settle in worse places under its steps."""
+    return parameter.ndim == 2 and min(parameter.shape) >= NARROWEST
 
 
 def orthogonalised(wide: Float[Tensor, "n rows columns"]) -> Float[Tensor, "n rows columns"]:
@@ -50,9 +51,8 @@ class Muon(torch.optim.Optimizer):
             steps = orthogonalised(ahead) * (group["lr"] * group["size"] * ahead.shape[-1] ** 0.5)
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
             for matrix, step in zip(matrices, steps, strict=True):
-                matrix.sub_((step if len(step) == len(matrix) else step.T).reshape(matrix.shape))
+                _wide(matrix).sub_(step)
 
 
 def _wide(matrix: Tensor) -> Float[Tensor, "rows columns"]:
-    flat = matrix.flatten(1)
-    return flat.T if len(flat) > flat.shape[1] else flat
+    return matrix.T if len(matrix) > matrix.shape[1] else matrix

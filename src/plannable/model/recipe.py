@@ -38,6 +38,7 @@ class PredictorConfig(Options):
     projector: int = 0  # the hidden width of LeWM's output projector; 0 predicts the latent's change instead
     waves: int = 0  # Fourier features of the latent
     null_action: bool = False  # whether it has a learned token for "the actions are unknown"
+    followed: tuple[int, ...] = ()  # for each of the latent's first values, the absolute target that it follows
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ModelConfig:
         nested: dict[str, Any] = {
             "modalities": {name: tuple(shape) for name, shape in content["modalities"].items()},
             **{kind: tuple(content.get(kind, ())) for kind in ("audio", "text")},
-            "predictor": PredictorConfig(**content["predictor"]),
+            "predictor": changed(PredictorConfig(), content["predictor"]),
         }
         return cls(**{**content, **nested})
 
@@ -86,6 +87,7 @@ class Architecture(Options):
     action_block: int = 5  # raw actions per chunk
     latent: int | None = None  # None takes `widest_latent`, or the width of the input if that is less
     widest_latent: int = 32
+    exact_sensors: bool = False  # whether readings that follow targets join the latent unchanged, beyond that width
     projector: int = 256  # hidden width
     predictor: PredictorConfig = PredictorConfig()
 
@@ -144,6 +146,8 @@ class FitSize(Options):
     encoding_work: float = 3e13  # operations on a CPU, or about 5 minutes, which bounds a slow encoder's frames
     imagined_chunks: int = 3  # Heads also train on predictions from up to so many chunks before,
     imagined_windows: int = 30_000  # in so many windows.
+    judged_starts: int = 32  # at which the agent is compared with the log,
+    steps_per_start: int = 100  # and no more than one for so many steps of fitting
     worse: float = 0.25  # of "nothing changes". Data on which the error doubles, and rises so much, is another world's
 
 
@@ -152,11 +156,12 @@ STRATEGIES: dict[str, Settings] = {
         samples=48,
         iterations=2,
         elites=6,
+        survivors=1,
         horizon=5,
         spread=0.3,
         proposals=48,
-        patience=2.0,
-        trust=32.0,
+        patience=3.0,
+        trust=64.0,
         precision=1.0,
         checked=2,
         adapts=True,
@@ -176,6 +181,7 @@ class Search(Options):
     cost: str | None = None
     strategies: Mapping[str, Settings] = field(default_factory=STRATEGIES.copy)  # each of a "search", by default CEM
     proposal_noise: float = 0.75  # of a mode's own deviation
+    directness_power: float = 6.0  # Implausibility counts for the directness of the data, to this power.
     careful_iterations: int = 2  # The second search, which follows a refused plan, is no larger than this.
     careful_samples: int = 64
     mild: float = 10.0  # A plan whose OOD score is below this stands,
@@ -196,10 +202,15 @@ class Safety(Options):
     far_outside: float | None = 10.0  # An agent holds at this OOD score, since nearer in it could only stay there,
     far_share: float = 0.2  # if the distance is also this share of the latents' variance.
     margin: float = 2.0  # logged ranges by which a reading may lie outside its own
+    beyond: float = 0.5  # and by which it may before the agent is uncertain
     dimmest: float = 0.2  # of the least logged contrast
     noisiest: float = 0.15  # A picture whose neighbouring pixels correlate less is noise.
     lead: float = 1.25  # of the largest logged distance from a target to its sensor
     freeze: tuple[int, int] = (10, 25)  # steps. Between these, it takes twice the longest logged repeat of a reading
+    exactly: float = 0.03  # of the goal's squared radius, within which it is reached at once
+    settling: int = 3  # decisions within that radius and with no progress, after which it is reached too
+    patience: int = 6  # decisions with no progress, after which an agent is stuck
+    progress: float = 0.05  # the share by which what remains has to fall below its least so far
 
 
 class Updating(Options):
@@ -246,7 +257,9 @@ class Recipe(Options):
     @classmethod
     def around(cls, config: ModelConfig) -> "Recipe":
         """Make the default recipe for networks that come without one."""
-        shape = Architecture(config.action_block, config.latent, config.latent, config.projector, config.predictor)
+        shape = Architecture(
+            config.action_block, config.latent, config.latent, False, config.projector, config.predictor
+        )
         return cls(shape, config.encoders).with_heads_to_scale()
 
     def with_heads_to_scale(self) -> "Recipe":

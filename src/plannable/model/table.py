@@ -17,6 +17,7 @@ from plannable.data.store import OBSERVED, STATE, Column
 from plannable.model.dynamics import State
 from plannable.model.encoders.base import some_of
 from plannable.model.latent_model import LatentModel
+from plannable.model.metrics import LinearProbe, r_squared
 from plannable.runtime.devices import autocast
 from plannable.runtime.errors import require
 from plannable.runtime.process import roomy_empty
@@ -187,6 +188,26 @@ class LatentTable:
         """Give the normalised chunk of actions that leaves each row, which in a passive episode is NaN."""
         steps = rows[..., None] + torch.arange(self.block, device=rows.device)
         return self.codec.to_chunks(self.actions[steps])[..., 0, :].masked_fill(self.is_passive[rows, None], torch.nan)
+
+    def change(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Float[Tensor, "n latent"]:
+        """Give that over the chunk before, for a `share` of the rows, and else NaN, as at an agent's first decision."""
+        is_shown = (rows - self.block >= self.first[rows]) & (torch.rand(len(rows), device=rows.device) < share)
+        return (self.latents[rows] - self.latents[rows - self.block]).where(is_shown[:, None], torch.nan)
+
+    def command(self, rows: Int[Tensor, "n"], back: int = 1) -> Float[Tensor, "n action"]:
+        """Give the normalised command of so many steps before each row, or its episode's first."""
+        return self.codec.normalised(self.actions[(rows - back).maximum(self.first[rows])])
+
+    def observes_state(self) -> bool:
+        """Say whether most of the logged state can be read linearly off the sensors, which are inputs of the model."""
+        names = self._model.config.sensors
+        sensed = self.having(names) if names else None
+        if sensed is None or sensed.states is None or (readings := sensed.readings(names)).ndim != 2:
+            return False
+        stride = len(sensed) // 10_000 + 1
+        readings, states = readings[::stride].float(), sensed.states[::stride]
+        fits = [fit for fit in r_squared(LinearProbe(readings, states)(readings), states) if fit is not None]
+        return 2 * sum(fit > 0.99 for fit in fits) > len(fits)
 
     def readings(self, names: Iterable[str]) -> Float[Tensor, "rows sensors"]:
         """Give them in the sensors' own units, less any offset that their encoders take off."""

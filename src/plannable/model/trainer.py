@@ -35,6 +35,9 @@ class Objective(nn.Module):
     def after_step(self) -> None:
         """This runs after each update of the parameters."""
 
+    def pause(self) -> None:
+        """This runs every few steps, and may wait for the device."""
+
 
 def mean_where(values: Tensor, counted: Tensor, axis: int | None = None) -> Tensor:
     """Give this rank's part of the mean over the counted values of all ranks."""
@@ -106,7 +109,7 @@ class Trainer:
                     all(map(math.isfinite, values.values())),
                     f"Training diverged by step {self.step} (losses: {values}). Lower --learning-rate.",
                 )
-                self.objective.eval()
+                self.objective.eval().pause()
                 yield Status(self.step, min(self.done, 1.0), values)
 
     def finish(self, budget: Budget, task: str, progress: Progress) -> None:

@@ -12,14 +12,37 @@ from torch import Tensor
 from plannable.heads.distances import Reach
 from plannable.heads.noise import Noise
 from plannable.heads.prior import ActionPrior
-from plannable.model.dynamics import State
-from plannable.planning.problem import Candidates, Problem, within_reach
+from plannable.heads.uncertainty import Uncertainty
+from plannable.model.dynamics import State, join_time
+from plannable.planning.problem import Candidates, Plans, Problem, within_reach
 from plannable.tasks.observation import Cost, Costs, Latents
 from plannable.world.rollouts import Predicate, holds, on_the_way
 from plannable.world.world_model import WorldModel
 
 Limits = tuple[Tensor, ...]
-"""Each problem's last normalised action and the largest change from one to the next, or nothing if they cannot bind."""
+"""Each problem's last normalised action and the largest change from one to the next, or nothing if neither matters."""
+Bounds = tuple[Float[Tensor, "width"], Float[Tensor, "width"]]
+
+
+def search_bounds(model: WorldModel, tried_only: bool = False) -> Bounds:
+    """Give those of one step of a candidate, in which a target is its change from the step before."""
+    codec = model.codec
+    low, high = model.heads[Uncertainty].tried_within(*codec.bounds()) if tried_only else codec.bounds()
+    if not codec.has_targets:
+        return low, high
+    logged = low.new_tensor([x.max_change or math.inf for x in model.schema.actions] or math.inf) / codec.std
+    largest = logged.minimum(high - low) / codec.step
+    return low.where(codec.step == 0, -largest), high.where(codec.step == 0, largest)
+
+
+def as_commands(model: WorldModel, candidates: Candidates, limits: Limits) -> Candidates:
+    """Give the normalised chunks that would run."""
+    return within_reach(model.codec.from_changes(candidates, limits[0][:, None]), *limits) if limits else candidates
+
+
+def as_guess(model: WorldModel, plans: Plans, limits: Limits) -> Plans:
+    """Give the candidates that stand for plans of normalised chunks."""
+    return model.codec.to_changes(plans, limits[0]) if limits else plans
 
 
 @dataclass(frozen=True)
@@ -31,6 +54,7 @@ class Imagined:
     candidates: Candidates
     latents: Latents  # which under risk has an axis of sampled futures after that of the samples
     extra: tuple[Tensor, ...] = ()  # whatever else the caller gave each problem
+    limits: Limits = ()
 
     @property
     def expected(self) -> Latents:
@@ -49,20 +73,20 @@ def pose(
     penalties: Sequence[Penalty] = (),
     risk: "Risk | None" = None,
     extra: tuple[Tensor, ...] = (),
-    bounds: tuple[Tensor, Tensor] | None = None,
+    bounds: Bounds | None = None,
 ) -> Problem:
     """Make the problem whose candidates are predicted as they would run under the `limits`."""
     size = len(state.tensors)
 
     def dynamics(start: tuple[Tensor, ...], candidates: Candidates) -> Tensor:
-        state, limited = State(*start[:size]), within_reach(candidates, *start[size : size + len(limits)])
+        state, limited = State(*start[:size]), as_commands(model, candidates, start[size : size + len(limits)])
         return model.heads[Noise].futures(model, state, limited, risk.normal) if risk else model.predict(state, limited)
 
     @torch.no_grad()
     def penalty(start: tuple[Tensor, ...], candidates: Candidates, latents: Latents) -> Costs:
         goal, *rest = start[size + len(limits) :]
-        limited = within_reach(candidates, *start[size : size + len(limits)])
-        imagined = Imagined(State(*start[:size]), goal, limited, latents, tuple(rest))
+        own = start[size : size + len(limits)]
+        imagined = Imagined(State(*start[:size]), goal, as_commands(model, candidates, own), latents, tuple(rest), own)
         return reduce(torch.add, (each(imagined) for each in penalties))
 
     # The rows of one rollout are enough to fill a GPU, or few enough to stay in a CPU's cache.
@@ -70,7 +94,7 @@ def pose(
     if risk:
         cost, rows = CVaR(cost, risk.share), max(1, rows // len(risk.normal))
     start, codec = (*state.tensors, *limits, goal, *extra), model.codec
-    shape = (*(bounds or codec.bounds()), codec.block, bool(codec.space.choices), rows)
+    shape = (*(bounds or search_bounds(model)), codec.block, bool(codec.space.choices), rows)
     return Problem(start, goal, dynamics, cost, *shape, penalty if penalties else None)
 
 
@@ -112,18 +136,26 @@ def hazard(model: WorldModel, imagined: Imagined) -> Costs:
 def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Costs:
     """Charge for actions that the data would not have taken, since a search finds the model's errors there.
 
-    The charge is their negative log-likelihood under the action prior. It counts for as little as the logged behaviour
-    was direct, so it holds a plan close to an expert's demonstrations and leaves it free where the data wandered.
+    The charge is how much less likely they are under the action prior than its best guess. It counts for as little as
+    the logged behaviour was direct, so it holds a plan close to an expert's demonstrations and leaves it free where the
+    data wandered. For absolute targets it always counts in full, which keeps their plans as smooth and as slow as the
+    log.
     """
     prior, reach, state = model.heads[ActionPrior], model.heads[Reach], imagined.state
-    before, goal = state.path(imagined.expected)[:, :, :-1], imagined.goal
-    elapsed = model.action_block * torch.arange(before.shape[2], device=goal.device)
-    steps = (reach(state.summary, goal, state.change)[:, None, None] - elapsed).clamp_min(model.action_block)
-    unknown = prior.motion(torch.full_like(goal[0], torch.nan))
+    before, goal, chunks = state.path(imagined.expected)[:, :, :-1], imagined.goal, imagined.candidates
+    block, width, settings = model.action_block, model.config.action_width, model.recipe.planning
+    elapsed = block * torch.arange(before.shape[2], device=goal.device)
+    steps = (reach(state.summary, goal, state.change)[:, None, None] - elapsed).clamp_min(block)
+    changes = join_time(state.change[:, None, None], before.diff(dim=2))
+    last = imagined.limits[0] if imagined.limits else state.command(width)
+    known = torch.stack([state.command(width, 2), last], 1)[:, None]
+    commands = join_time(known, chunks.flatten(2).unflatten(2, (-1, width)))
+    motion = prior.motion(model, before, changes, commands[:, :, 1:-1:block], commands[:, :, :-2:block])
+    chunks = model.codec.to_changes(chunks, last[:, None])
     misfit = prior.negative_log_likelihood(
-        before, goal[:, None, None], steps.expand(before.shape[:3]), unknown, imagined.candidates
+        before, goal[:, None, None], steps.expand(before.shape[:3]), motion, chunks, excess=True
     )
-    return weight * reach.directness**6 * misfit.mean(-1)
+    return weight * (1 if model.codec.has_targets else reach.directness**settings.directness_power) * misfit.mean(-1)
 
 
 def imprecision(model: WorldModel, weight: float, imagined: Imagined) -> Costs:

@@ -20,11 +20,12 @@ class SamplingPlanner:
     horizon: int = 3
     spread: float = 1.0  # the first deviation, in normalised action units
     hold: float = 0.8  # the share of the noise that a chunk's actions have in common
+    survivors: int = 0  # the best candidates, which compete again in the next iteration
 
     @property
     def kept(self) -> int:
         """Elites that carry over to the next iteration."""
-        return 0
+        return self.survivors
 
     def __post_init__(self) -> None:
         check_settings(self.horizon, samples=self.samples, iterations=self.iterations, elites=self.elites)

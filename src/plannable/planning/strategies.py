@@ -15,7 +15,16 @@ from plannable.model.dynamics import State
 from plannable.model.recipe import MAX_CHUNKS, changed
 from plannable.planning.gradients import GaussNewton, GradientDescent
 from plannable.planning.mcts import MCTS
-from plannable.planning.penalties import Penalty, hazard, implausibility, imprecision, infeasibility
+from plannable.planning.penalties import (
+    Bounds,
+    Limits,
+    Penalty,
+    hazard,
+    implausibility,
+    imprecision,
+    infeasibility,
+    search_bounds,
+)
 from plannable.planning.problem import Candidates, Planner, Plans, one_hot_of
 from plannable.planning.sampling import CEM, ICEM, MPPI
 from plannable.runtime.errors import require
@@ -44,11 +53,13 @@ class Strategy:
     def horizon(self) -> int:
         return self.search.horizon if self.search else 1
 
-    def aim(self, model: WorldModel, state: State, goal: Tensor) -> Tensor:
-        """Give the next subgoal, or the goal itself."""
-        if self.adapts and Routes in model.heads:
-            return model.heads[Routes](state, goal, model.heads[Reach](state.summary, goal, state.change))
-        return model.heads[Routes](state, goal) if self.subgoals else goal
+    def aim(self, model: WorldModel, state: State, goal: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the next subgoal or the goal itself, and the steps to the goal, or with no `reach` its distance."""
+        direct = model.heads[Reach](state.summary, goal, state.change) if Reach in model.heads else None
+        if (self.adapts and Routes in model.heads) or self.subgoals:
+            aim, steps = model.heads[Routes].ahead(state, goal, direct if self.adapts else None)
+            return aim, steps.where(steps.isfinite(), torch.nan if direct is None else direct)
+        return goal, (state.summary - goal).norm(dim=1) if direct is None else direct
 
     def penalties(self, model: WorldModel) -> list[Penalty]:
         knows_noise = Noise in model.heads
@@ -96,10 +107,11 @@ def propose(
     goal: Tensor,
     strategy: Strategy,
     generator: torch.Generator,
+    limits: Limits = (),
     former: Plans | None = None,
-    bounds: tuple[Tensor, Tensor] | None = None,
+    bounds: Bounds | None = None,
 ) -> tuple[Candidates, Latents]:
-    """Follow the action prior in imagination, and give the plans with their predictions. `former` ones join them.
+    """Follow the action prior in imagination, and give the candidates with their predictions. `former` ones join them.
 
     The first sample takes the likeliest mode at each step. The others draw one, and allow more or less time.
     """
@@ -108,10 +120,12 @@ def propose(
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
     slack = torch.linspace(1, strategy.patience, samples, device=goal.device)
     steps = model.heads[Reach](state.summary, goal, state.change) * slack
-    low, high = bounds or codec.bounds()
+    low, high = bounds or search_bounds(model)
+    last = limits[0][:, None] if limits else state.command(len(low))
     chunks, latents = [], []
     for time in range(horizon):
-        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), prior.motion(state.change))
+        motion = prior.motion_in(model, state, last)
+        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), motion)
         gumbel = -torch.empty_like(weights).exponential_(generator=generator).log()
         mode = (weights + free * gumbel).argmax(-1)[..., None, None]
         mean, spread = (x.take_along_dim(mode, -2).reshape(*steps.shape, codec.block, -1) for x in (means, spreads))
@@ -120,6 +134,7 @@ def propose(
         chunks.append(one_hot_of(actions) if codec.space.choices else actions.clamp(low, high).flatten(-2))
         if former is not None:
             chunks[-1][:, -1] = former[:, time]
-        state, steps = model.advance(state, chunks[-1]), steps - codec.block
+        chunk = codec.from_changes(chunks[-1][:, :, None], last)[:, :, 0]
+        state, steps, last = model.advance(state, chunk), steps - codec.block, chunk[..., -len(low) :]
         latents.append(state.latent)
     return torch.stack(chunks, 2), torch.stack(latents, 2)

@@ -15,14 +15,14 @@ from plannable.envs.simulator import Behaviour, Simulator
 from plannable.heads.memory import Memory
 from plannable.heads.surprise import Surprise
 from plannable.heads.uncertainty import Uncertainty
-from plannable.planning.penalties import Imagined, pose
-from plannable.planning.problem import Plans, within_reach
+from plannable.planning.penalties import Imagined, as_commands, as_guess, pose
+from plannable.planning.problem import Plans
 from plannable.planning.sampling import CEM, SamplingPlanner
 from plannable.planning.strategies import Planning
 from plannable.policy.interface import Decision
-from plannable.policy.local import LocalPolicy, as_state
+from plannable.policy.local import LocalPolicy, as_state, estimated, normalised
 from plannable.policy.stepping import SteppedAgent
-from plannable.runtime.errors import required
+from plannable.runtime.errors import require, required
 from plannable.runtime.files import StrPath
 from plannable.tasks.base import Task
 from plannable.tasks.observation import Cost, Costs, Latents
@@ -76,6 +76,12 @@ class Agent(SteppedAgent):
         return self._shaped(latest) if latest is not None and len(latest) == len(self._last) else latest
 
     @property
+    def doubt(self) -> dict[str, Any]:
+        """The OOD score of each modality by itself, in what the latest decision saw. Above 1, it is unfamiliar."""
+        require(self._batch is not None and self._frames, "The agent has not decided yet.")
+        return {name: self._shaped(x) for name, x in self.model.doubt(self._frames[0]).items()}
+
+    @property
     def is_met(self) -> Any:
         """Whether the model finds the goal met at the latest decision: a boolean, or for a batch an array."""
         trail = required((self._batch is not None and self._history.trail) or None, "The agent has not decided yet.")
@@ -110,7 +116,8 @@ class Explorer(SteppedAgent):
 
     def __init__(self, model: WorldModel, planner: SamplingPlanner | None = None, *, seed: int = 0) -> None:
         super().__init__(LocalPolicy(model, seed=seed), None, False)
-        self._schema = Schema()  # it means to leave the logged ranges, and to push against things
+        self._profile = replace(self._profile, goal_radius=0.0)  # it has no goal,
+        self._schema = Schema()  # and it means to leave the logged ranges, and to push against things
         self.model = model
         self.planner = planner or CEM(samples=48, iterations=2, elites=6, horizon=5, spread=1.5, hold=0.95)
         self.reset()
@@ -134,13 +141,13 @@ class Explorer(SteppedAgent):
     @torch.no_grad()
     def _decide(self, trail: Trail) -> Decision:
         policy, state = self.policy, as_state(self.model, trail)
-        last = policy.estimated(self._last, state)
-        limits = policy.normalised(self._limits, last)
+        last = estimated(self.model, self._last, state)
+        limits = normalised(self.model, self._limits, last)
         problem = pose(policy.running, state, state.summary, _no_cost, limits, [self._familiarity], extra=self._tried)
         guess = None if self._plans is None else torch.cat([self._plans[:, 1:], self._plans[:, -1:]], 1)
-        self._plans = plans = within_reach(
-            self.planner.plan(problem, policy.generator, guess).actions[:, None], *limits
-        )[:, 0]
+        guess = None if guess is None else as_guess(self.model, guess, limits)
+        found = self.planner.plan(problem, policy.generator, guess).actions
+        self._plans = plans = as_commands(self.model, found[:, None], limits)[:, 0]
         latest = state.summary[:, None], self.model.heads[Uncertainty].steps(plans[:, :1]).mean(-2)
         past = self._tried or [x[:, :0] for x in latest]
         recent = self.model.recipe.planning.explorer_memory

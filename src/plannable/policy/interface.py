@@ -28,6 +28,7 @@ class Profile:
     inputs: Inputs
     is_reliable: bool  # whether the model has been shown to predict better than "nothing changes"
     safety: Safety = Safety()
+    goal_radius: float = 0.0  # the squared distance, per dimension, within which a latent is at a goal
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Profile":
@@ -53,6 +54,7 @@ class Decision:
     status: Any  # as an agent's
     version: int
     hold: Any  # whether no plan may be followed, so that `actions` are a hold
+    remaining: Any = None  # the estimated steps to the goal; None or NaN where the goal is no place
 
 
 @dataclass(frozen=True)

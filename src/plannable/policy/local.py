@@ -23,8 +23,19 @@ from plannable.inference.folding import compile_between_products, optimised
 from plannable.model.dynamics import State
 from plannable.planning.guard import Chart, Charted, check_networks, checked_chart
 from plannable.planning.mcts import MCTS
-from plannable.planning.penalties import Constraint, Imagined, Limits, Penalty, Risk, novelty, pose
-from plannable.planning.problem import Plans, within_reach
+from plannable.planning.penalties import (
+    Constraint,
+    Imagined,
+    Limits,
+    Penalty,
+    Risk,
+    as_commands,
+    as_guess,
+    novelty,
+    pose,
+    search_bounds,
+)
+from plannable.planning.problem import Plans
 from plannable.planning.sampling import SamplingPlanner
 from plannable.planning.strategies import Planning, Strategy, defaults, make_strategy, propose
 from plannable.policy.interface import Decision, Profile
@@ -42,7 +53,8 @@ STATUSES = np.array(["ok", "uncertain", "constraint"])
 def profile_of(model: WorldModel) -> Profile:
     config = model.config
     shapes = list(config.modalities), config.latent, model.action_block, config.predictor.history, model.codec.space
-    return Profile(model.fingerprint(), *shapes, model.inputs, model.is_reliable, model.recipe.safety)
+    radius = float(model.heads[Uncertainty].goal_radius) if Uncertainty in model.heads else 0.0
+    return Profile(model.fingerprint(), *shapes, model.inputs, model.is_reliable, model.recipe.safety, radius)
 
 
 def as_state(model: WorldModel, trail: Trail) -> State:
@@ -50,6 +62,37 @@ def as_state(model: WorldModel, trail: Trail) -> State:
         torch.tensor(x, dtype=torch.float32, device=model.device) for x in (trail.latents, trail.actions)
     )
     return State(latents, model.codec.to_chunks(actions.flatten(-3, -2)))
+
+
+def normalised(model: WorldModel, limits: CommandLimits, last: Float[np.ndarray, "n action"]) -> Limits:
+    """Give the last action and the largest change as a search takes them, or nothing if it needs neither."""
+    codec = model.codec
+    if not (codec.has_targets or limits.can_bind(last)):
+        return ()
+    before, change = (
+        torch.tensor(x, dtype=torch.float32).to(codec.std) for x in np.broadcast_arrays(last, limits.max_change)
+    )
+    return codec.normalised(before), change / codec.std
+
+
+def estimated(model: WorldModel, last: Float[np.ndarray, "n action"], state: State) -> Float[np.ndarray, "n action"]:
+    """A target that no sensor tells is taken to be the one that was logged at the most similar remembered frame."""
+    if not np.isnan(last).any():
+        return last
+    if Memory not in model.heads:
+        return np.where(np.isnan(last), model.codec.mean.cpu().numpy(), last)
+    memory = model.heads[Memory]
+    logged = [memory.actions[memory.nearest(latent, 64)[0]] for latent in state.summary]
+    nearest = torch.stack([rows[rows.any(1).int().argmax()] for rows in logged])  # a passive frame's are all zero
+    return np.where(np.isnan(last), nearest.cpu().numpy(), last)
+
+
+def limits_in(model: WorldModel, state: State) -> Limits:
+    """Give what a search for targets counts from, where only the state tells the command in force."""
+    if not (codec := model.codec).has_targets:
+        return ()
+    last = (state.command(model.config.action_width) * codec.std + codec.mean).cpu().numpy()
+    return normalised(model, CommandLimits.of(codec.space, model.schema), estimated(model, last, state))
 
 
 class LocalPolicy:
@@ -108,7 +151,7 @@ class LocalPolicy:
         self._constraint = constraint and Constraint(
             running, constraint, torch.tensor(self.limits.is_absolute, device=device), rest
         )
-        self._bounds = model.heads[Uncertainty].tried_within(*model.codec.bounds()) if self._checks else None
+        self._bounds = search_bounds(model, tried_only=self._checks)
         self.generator = torch.Generator(device).manual_seed(seed)
         self._encoder = None if model.is_wrapped else graphed(lambda *inputs: (running.encoder(*inputs),), device)
         # A user's code may wait for the device, which a CUDA graph cannot.
@@ -144,9 +187,9 @@ class LocalPolicy:
         start = as_state(model, state)
         target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, goal.shape[-1])
         guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
-        strays = (
-            self._unfamiliarity(target) * np.ravel(goal_is_whole) if (task or self.task).is_place else np.zeros(count)
-        )
+        strays = np.zeros(count)
+        if self._checks and (task or self.task).is_place:
+            strays = np.where(np.ravel(goal_is_whole), self._unfamiliarity(target), model.novelty(target).cpu().numpy())
         if committed is not None or (model.config.novelty and state.latents[:, -1, -1].any()):
             strays = np.maximum(strays, self._unfamiliarity(start.summary))
         start = State(model.without_novelty(start.latents), start.actions)
@@ -159,19 +202,23 @@ class LocalPolicy:
         elif last_action is None and state.actions.size:
             last_action = state.actions[:, -1, -1]
         told = self.limits.at_rest({}, count) if last_action is None else np.reshape(last_action, (count, width))
-        last = self.estimated(told, start)
+        last = estimated(model, told, start)
         limits = self.limits.tightened(None if max_change is None else np.reshape(max_change, (-1, width)))
-        plans, statuses, own = self.search(start, target, guess, committed is None, self.normalised(limits, last), task)
-        is_unproven = self._cautious and not self.profile.is_reliable
+        plans, statuses, own, remaining = self.search(
+            start, target, guess, committed is None, normalised(model, limits, last), task
+        )
+        is_unproven = self._cautious and model.is_doubtful
         is_guessed = (np.isnan(told) & [x.sensor is not None for x in limits.dimensions]).any(1)
         statuses[(statuses == "ok") & ((strays > 1) | is_unproven | is_guessed)] = "uncertain"
         is_lost = np.maximum(strays, own) > self._far_outside
-        hold = is_lost | (statuses == "constraint")
+        if task and not task.is_place:
+            statuses[(statuses == "ok") & task.is_met(model, start.summary, target).cpu().numpy()] = "reached"
+        hold = is_lost | np.isin(statuses, ("constraint", "reached"))
         actions = self.to_commands(plans, limits, last)
         if hold.any() and limits.can_rest:  # an estimate from an unfamiliar observation is no place to hold at
             actions[hold] = limits.held(np.where(is_lost[:, None], told, last), actions.shape[1])[hold]
-        status, holds = (x.reshape(batch) if batch else x.item() for x in (statuses, hold))
-        return Decision(actions.reshape(*batch, -1, width), status, self._version, holds)
+        status, holds, steps = (x.reshape(batch) if batch else x.item() for x in (statuses, hold, remaining))
+        return Decision(actions.reshape(*batch, -1, width), status, self._version, holds, steps)
 
     @torch.no_grad()
     def search(
@@ -182,9 +229,9 @@ class LocalPolicy:
         observed: bool = True,
         limits: Limits = (),
         task: Task | None = None,
-    ) -> tuple[Plans, np.ndarray, np.ndarray]:
-        """Return plans, their statuses, and the OOD scores of their starts, for states that may be predicted ones."""
-        strategy = self._strategy_for(task)
+    ) -> tuple[Plans, np.ndarray, np.ndarray, np.ndarray]:
+        """Return plans, their statuses, their starts' OOD scores, and what remains to each goal if it is a place."""
+        strategy, limits = self._strategy_for(task), limits or limits_in(self.model, state)
         horizon = strategy.horizon
         guess = goal.new_zeros(len(goal), horizon, self.model.config.chunk)
         warm = previous if self._warm_start and previous is not None and previous.shape[1] == horizon else None
@@ -196,7 +243,9 @@ class LocalPolicy:
             guess[:, 0 if warm is None else -1 :] = staying[:, None]
         plain = [partial(self._solve, task, is_careful) for is_careful in (False, True)]
         quick, careful = self._graphs if self._graphs and task is None else plain
-        aim = strategy.aim(self.running, state, goal)
+        is_place = (task or self.task).is_place
+        aim, remaining = strategy.aim(self.running, state, goal) if is_place else (goal, goal.new_zeros(len(goal)))
+        remaining = remaining if is_place and (task or self.cost_name != "custom") else remaining * torch.nan
         inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), aim)
         plans, verdicts, strays, mendable = quick(*inputs, guess, *limits)
         if mendable.any():
@@ -205,7 +254,7 @@ class LocalPolicy:
             for whole, part in zip((plans, verdicts, strays), mended, strict=False):
                 whole[mendable] = part[mendable[some]]
         require(not plans.isnan().any(), "The model or the cost gave NaN, so there is no plan. Check the observation.")
-        return plans, STATUSES[verdicts.cpu().numpy()], strays.cpu().numpy()
+        return plans, STATUSES[verdicts.cpu().numpy()], strays.cpu().numpy(), remaining.cpu().numpy()
 
     def _solve(self, task: Task | None, careful: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Propose, optimise and judge, with no wait for the device. A careful search avoids novelty."""
@@ -217,16 +266,16 @@ class LocalPolicy:
         penalties += strategy.penalties(model) + [partial(novelty, model)] * careful
         draws = settings.futures, strategy.horizon
         risk = Risk(self._risk, model.heads[Noise].draw(draws, self.generator)) if self._risk else None
-        problem, plans = pose(model, state, goal, cost, limits, penalties, risk, bounds=self._bounds), first
+        problem = pose(model, state, goal, cost, limits, penalties, risk, bounds=self._bounds)
+        plans = as_guess(model, first, limits)
         if careful and isinstance(planner, SamplingPlanner):
             planner = planner.at_most(settings.careful_samples, settings.careful_iterations)
         if strategy.proposals and not (careful and planner):
-            drawn, paths = propose(
-                model, state, goal, strategy, self.generator, first if planner else None, self._bounds
-            )
+            former = plans if planner else None
+            drawn, paths = propose(model, state, goal, strategy, self.generator, limits, former, self._bounds)
             plans = problem.best(drawn, None if limits or risk else paths)
         plans = planner.plan(problem, self.generator, plans).actions if planner else plans
-        plans = within_reach(plans[:, None], *limits)[:, 0]
+        plans = as_commands(model, plans[:, None], limits)[:, 0]
         plans = self._preferred(state, goal, cost, first, plans) if careful else plans
         return self._judged(state, goal, cost if task or self._has_users_cost else None, plans, observed)
 
@@ -275,30 +324,9 @@ class LocalPolicy:
         is_guided = self.strategy.subgoals or self.strategy.proposals
         return make_strategy("cem", self.model) if task and not task.is_place and is_guided else self.strategy
 
-    def normalised(self, limits: CommandLimits, last: Float[np.ndarray, "n action"]) -> Limits:
-        """Give the last action and the largest change as a search takes them, or nothing if they cannot bind."""
-        if not limits.can_bind(last):
-            return ()
-        codec = self.model.codec
-        before, change = (
-            torch.tensor(x, dtype=torch.float32).to(codec.std) for x in np.broadcast_arrays(last, limits.max_change)
-        )
-        return (before - codec.mean) / codec.std, change / codec.std
-
     def to_commands(self, plans: Plans, limits: CommandLimits, last: np.ndarray) -> Float[np.ndarray, "n steps action"]:
         """A robot that starts outside the bounds comes into them no faster than it may move."""
         return limits.followed(self.model.codec.to_raw(plans).cpu().numpy(), last)
 
     def _unfamiliarity(self, latents: Float[Tensor, "n latent"]) -> Float[np.ndarray, "n"]:
         return self.model.unfamiliarity(latents).cpu().numpy() if self._checks else np.zeros(len(latents))
-
-    def estimated(self, last: Float[np.ndarray, "n action"], state: State) -> Float[np.ndarray, "n action"]:
-        """A target that no sensor tells is taken to be the one that was logged at the most similar remembered frame."""
-        if not np.isnan(last).any():
-            return last
-        if Memory not in self.model.heads:
-            return np.where(np.isnan(last), self.model.codec.mean.cpu().numpy(), last)
-        memory = self.model.heads[Memory]
-        logged = [memory.actions[memory.nearest(latent, 64)[0]] for latent in state.summary]
-        nearest = torch.stack([rows[rows.any(1).int().argmax()] for rows in logged])  # a passive frame's are all zero
-        return np.where(np.isnan(last), nearest.cpu().numpy(), last)

@@ -48,7 +48,7 @@ class RobotAgent(ServedAgent):
         self._take_kind(actions)
         require(rest is not None or not self._profile.space.choices, "Say which choice is safe, with rest=.")
         self._worker = ThreadPoolExecutor(1)
-        self._job: tuple[History, int, Future[Decision]] | None = None
+        self._job: tuple[History, int, Future[tuple[Decision, np.ndarray, np.ndarray]]] | None = None
         self._due, self._last, self._is_unchecked = -math.inf, np.full((1, len(self._limits.rest)), np.nan), False
         self._follows_plan = False  # whether the commands so far in this chunk are those that the next plan assumes
         self._was_held = True  # whether those are a hold
@@ -139,8 +139,12 @@ class RobotAgent(ServedAgent):
             limits, block, history = self._limits, self._profile.action_block, self._history
             committed = limits.held(self._last, block) if self._was_held else limits.followed(self._chunk, self._last)
             asked = (self._goal, committed, self._plan, self._goal_is_whole, None, self._own_limit, self._task)
-            job = self._worker.submit(lambda: self.policy.plan(history.advance(step, frames, done, is_sound), *asked))
-            self._job = history, step + 1, job
+
+            def decide() -> tuple[Decision, np.ndarray, np.ndarray]:
+                state = history.advance(step, frames, done, is_sound)
+                return self.policy.plan(state, *asked), self._gaps(state, frames[-1]), self._is_odd(frames[-1])
+
+            self._job = history, step + 1, self._worker.submit(decide)
 
     def _collect(self, step: int) -> None:
         """Follow the plan for this very step, if there is one. A plan for an earlier one is stale."""
@@ -152,7 +156,7 @@ class RobotAgent(ServedAgent):
         if error := job.exception():
             self._statuses[:], self.fault = "fault", error
         elif meant_for == [self._history, step] and self._follows_plan:
-            self._follow(job.result())
+            self._follow(*job.result())
             if not self._profile.is_reliable:
                 self._holds[:] = True
                 self.fault = PlannableError(

@@ -135,10 +135,7 @@ def faults_of(seen: Seen, schema: Schema, settings: Safety) -> tuple[Faults, See
             is_bad = faults[f"'{name}' is NaN or infinite"] = np.asarray(~(np.abs(values) < 3e38).all(1))
             if field.low and field.high:
                 low, high = np.array([field.low, field.high])
-                # A value that hardly moved in the data may well rest elsewhere today, by as much as the others move.
-                span = np.maximum(high - low, np.maximum(np.median(high - low), 0.1 * np.abs(high)))
-                margin = settings.margin * span + 1e-6
-                is_outside = ((values < low - margin) | (values > high + margin)).any(1)
+                margin, is_outside = settings.margin * field.span, field.excess(values) > settings.margin
                 faults[f"'{name}' lies far outside its logged range, so check its units"] = is_outside & ~is_bad
                 is_blank = ((values == 0) & (np.maximum(low, -high) > margin / 10)).any(1)
                 faults[f"'{name}' reads exactly zero, as a driver with no data does"] = is_blank

@@ -12,8 +12,10 @@ from jaxtyping import Bool, Float
 
 from plannable.data.inference import is_moving
 from plannable.data.observations import Observation, Seen
+from plannable.data.schema import Field
 from plannable.data.transitions import Sink, Trail, Transitions
 from plannable.policy.interface import Decision, Policy, Service
+from plannable.policy.progress import ProgressWatch
 from plannable.policy.safety import CommandLimits, Faults, FreezeWatch, faults_of
 from plannable.runtime.errors import PlannableError, require
 from plannable.tasks.base import Task
@@ -28,10 +30,11 @@ class SteppedAgent:
     """Why it does what it does, or for a batch an array of those.
 
     It is "idle" before the first decision, and "ok" under a plan that the model trusts. It is "uncertain" under one
-    that the model does not. It is "constraint" if every plan breaks that, and "fault" if a sensor has one.
+    that the model does not. It is "constraint" if every plan breaks that, and "fault" if a sensor has one. It is
+    "reached" at the goal, and "stuck" where it would be "ok" but has stopped making progress.
     """
     holding: Any
-    """Whether its command is a hold. That is so under "constraint" and "fault", and far outside the data."""
+    """Whether its command is a hold. That is so under "constraint", "fault" and "reached", and far outside the data."""
     fault: BaseException | None
     """The latest fault."""
 
@@ -73,6 +76,7 @@ class SteppedAgent:
         # A goal that leaves modalities out stands for many states, and need not lie near any one of them.
         self._goal_is_whole = len(seen) == len(self._profile.modalities)
         self._begin(batch)
+        self._goal_names, self._goal_is_odd = list(seen), self._is_odd(seen)
         self._goal_faults = {f"in the goal, {fault}": rows for fault, rows in self._faults_of(seen)[0].items()}
 
     def act(self, observation: Observation, last_action: Any = None) -> np.ndarray:
@@ -85,7 +89,7 @@ class SteppedAgent:
         seen, faults = self._read(observation, last_action)
         is_faulty = self._watch(seen, faults)
         step, within = divmod(self._steps, self._profile.action_block)
-        frames = [*self._frames, self._kept(seen)] if self._keeps or not within else []
+        frames = [*self._frames, self._kept(seen)] if self._keeps or not within else self._frames
         if not within:
             is_sound = self._is_sound & ~is_faulty
             done = np.stack(self._done, 1) if len(self._done) == self._profile.action_block else None
@@ -104,7 +108,17 @@ class SteppedAgent:
     def narrow(self, keep: Bool[np.ndarray, "n"]) -> None:
         """Carry on with only some of a batch with one axis, such as the episodes that have not ended."""
         self._batch = (int(keep.sum()),)
-        for name in ("_goal", "_last", "_before", "_chunk", "_plan", "_statuses", "_holds", "_is_sound"):
+        for name in (
+            "_goal",
+            "_last",
+            "_before",
+            "_chunk",
+            "_plan",
+            "_statuses",
+            "_holds",
+            "_is_sound",
+            "_goal_is_odd",
+        ):
             if (rows := getattr(self, name, None)) is not None:
                 setattr(self, name, rows[keep])
         self._done = [commands[keep] for commands in self._done]
@@ -113,6 +127,7 @@ class SteppedAgent:
         )
         self._history.narrow(keep)
         self._freezes.narrow(keep)
+        self._progress.narrow(keep)
 
     def _begin(self, batch: tuple[int, ...]) -> None:
         count, profile = math.prod(batch), self._profile
@@ -124,6 +139,8 @@ class SteppedAgent:
         self._statuses, self._holds = np.full(count, "idle", "U10"), np.ones(count, bool)
         self._is_sound, self._plan = np.ones(count, bool), None
         self._frames, self._done, self._goal_faults = [], [], {}
+        self._progress, self._goal_names = ProgressWatch(count, profile.safety), list(profile.modalities)
+        self._goal_is_odd = np.zeros(count, bool)
 
     def _read(self, observation: Observation, last_action: Any) -> tuple[Seen, Faults]:
         seen, batch = self._profile.inputs.checked(observation, must_be_finite=False)
@@ -164,7 +181,22 @@ class SteppedAgent:
         self, step: int, frames: list[Seen], done: Chunk | None, is_sound: np.ndarray, is_faulty: np.ndarray
     ) -> None:
         if not is_faulty.all():
-            self._follow(self._decide(self._history.advance(step, frames, done, is_sound)))
+            state = self._history.advance(step, frames, done, is_sound)
+            self._follow(self._decide(state), self._gaps(state, frames[-1]), self._is_odd(frames[-1]))
+
+    def _is_odd(self, seen: Seen) -> Bool[np.ndarray, "n"]:
+        """Say where some reading lies well outside its logged range, however familiar the rest is."""
+        excess = [self._schema.fields.get(name, Field()).excess(x) for name, x in seen.items()]
+        return np.asarray(np.max(excess, 0) > self._profile.safety.beyond)
+
+    def _gaps(self, state: Trail, seen: Seen) -> Float[np.ndarray, "n"]:
+        """Measure to the goal in its radii, squared. One that leaves modalities out is compared with the like."""
+        latent, shared = state.latent, {name: seen[name] for name in self._goal_names if name in seen}
+        if not (self._profile.goal_radius and self._profile.is_reliable and self._goal.shape == latent.shape):
+            return np.full(len(latent), np.inf)
+        if 0 < len(shared) < len(seen):
+            latent = self.policy.encode(shared).latent
+        return np.asarray(np.square(latent - self._goal).mean(1) / self._profile.goal_radius)
 
     def _decide(self, state: Trail) -> Decision:
         last = None if np.isnan(self._last).all() else self._last
@@ -172,12 +204,20 @@ class SteppedAgent:
             state, self._goal, None, self._plan, self._goal_is_whole, last, self._own_limit, self._task
         )
 
-    def _follow(self, decision: Decision) -> None:
+    def _follow(self, decision: Decision, gaps: Float[np.ndarray, "n"], is_odd: Bool[np.ndarray, "n"]) -> None:
         self._chunk = decision.actions[:, : self._profile.action_block]
         self._plan = decision.actions if np.isfinite(decision.actions).all() else None
         self._statuses, self._holds = np.array(decision.status, "U10"), np.array(decision.hold, bool)
         # Where no choice holds still, an uncertain plan is the best there is.
-        self._holds &= self._limits.can_rest | (self._statuses != "uncertain")
+        self._holds &= self._limits.can_rest | ~np.isin(self._statuses, ("uncertain", "reached"))
+        progress = self._progress
+        progress.see(gaps, np.array(decision.remaining, float).reshape(-1))
+        self._statuses[(self._statuses == "ok") & (is_odd | self._goal_is_odd)] = "uncertain"
+        self._statuses[(self._statuses == "ok") & progress.is_stuck] = "stuck"
+        is_reached = progress.is_reached & ~self._holds
+        self._statuses[is_reached] = "reached"
+        # What does not stay put by itself, such as a pendulum, is kept at its goal by following the plans.
+        self._holds |= is_reached & self._limits.can_rest & (self._limits.is_absolute.all() | ~progress.drifts)
         self.decisions += 1
 
     def _command(self, planned: Float[np.ndarray, "n action"], is_faulty: np.ndarray) -> Float[np.ndarray, "n action"]:

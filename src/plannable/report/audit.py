@@ -6,14 +6,18 @@ import numpy as np
 import torch
 
 from plannable.audit.running import Audit
+from plannable.evaluation.verdict import VERDICTS
 from plannable.report import futures, latents
+from plannable.report.arm import arm_sections
 from plannable.report.page import BLUE, GREY, ORANGE, Picture, Section, new_plot, picture, write_report
 from plannable.runtime.files import StrPath, check_no_file
+
+NAMED_EPISODES = 40
 
 
 def write_audit(audit: Audit, out: StrPath, *, overwrite: bool = False) -> None:
     check_no_file(Path(out), overwrite)
-    write_report(Path(out), "Audit of a world model", headline(audit), audit_sections(audit), audit.findings)
+    write_report(Path(out), "Audit of a world model", _lead(audit), audit_sections(audit), audit.findings)
 
 
 def headline(audit: Audit) -> list[str]:
@@ -23,9 +27,23 @@ def headline(audit: Audit) -> list[str]:
     return [f"{count}. Start with “{audit.leading.check}”: {audit.leading.cause}."]
 
 
+def _lead(audit: Audit) -> list[str]:
+    case, verdict = audit.case, audit["offline"].figures.get("verdict")
+    numbers = np.unique(audit["offline"].figures.get("episodes", case.held.numbers)).tolist()
+    listed = ", ".join(map(str, numbers[:NAMED_EPISODES])) + ", …" * (len(numbers) > NAMED_EPISODES)
+    return [
+        *([VERDICTS[verdict]] if verdict else []),
+        *headline(audit),
+        f"Model: {audit.path or 'given in memory'}. Data: {', '.join(map(str, case.corpus.paths))}. "
+        f"Held-out episodes, counted from 0: {listed}.",
+    ]
+
+
 @torch.no_grad()
 def audit_sections(audit: Audit) -> list[Section]:
+    comparison = audit["offline"].plots.get("comparison")
     sections = [
+        *(arm_sections(comparison) if comparison else ()),
         futures.what_if_section(audit.case),
         latents.space_section(audit),
         _prediction(audit),

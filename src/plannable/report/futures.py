@@ -46,6 +46,10 @@ def _plans(case: Case, index: int) -> dict[str, Tensor]:
     if codec.space.choices:
         held = {f"always {choice}": torch.full_like(logged, choice) for choice in range(min(3, codec.space.choices))}
         return {"the logged actions": logged, **held}
+    if codec.has_targets:
+        rest = logged[0].where(codec.step > 0, codec.mean)
+        others = {"the opposite": 2 * rest - logged, "holding still": rest.expand_as(logged)}
+        return {"the logged actions": logged, **others, "four times as fast": 4 * logged - 3 * rest}
     return {
         "the logged actions": logged,
         "the opposite": (2 * codec.mean - logged).clamp(codec.low, codec.high),
@@ -56,7 +60,10 @@ def _plans(case: Case, index: int) -> dict[str, Tensor]:
 
 def _readings(case: Case, index: int, plans: dict[str, Tensor]) -> list[Picture]:
     model, state = case.model, case.start[index]
-    names = [f"{name}[{i}]" for name, width in model.config.sensors.items() for i in range(width)][:SHOWN_SENSORS]
+    known = {name: field.names for name, field in model.schema.fields.items()}
+    widths = model.config.sensors.items()
+    names = [x for name, width in widths for x in known.get(name) or (f"{name}[{i}]" for i in range(width))]
+    names = names[:SHOWN_SENSORS]
     plots = [new_plot(3.4, 2.6) for _ in names]
     for (name, actions), colour in zip(plans.items(), (BLUE, ORANGE, GREY, GREEN), strict=False):
         rollout = model.rollout(state, actions, illustrative=True)

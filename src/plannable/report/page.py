@@ -34,6 +34,7 @@ class Section:
     pictures: Sequence[Picture] = ()
     table: Sequence[Sequence[str]] = ()  # its first row is the header
     columns: int = 3  # of pictures, on a wide screen
+    leads: bool = False  # whether it comes before the verdicts
 
 
 def new_plot(width: float = 4.4, height: float = 3.0) -> Axes:

@@ -123,6 +123,7 @@ class PlanAnswer(BaseModel):
     status: list[Any] | str
     version: int
     hold: list[Any] | bool = Field(description="Whether no plan may be followed, so that the actions are a hold")
+    remaining: list[Any] | float | None = Field(description="The estimated steps to the goal")
 
 
 class Memory(BaseModel):

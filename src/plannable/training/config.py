@@ -125,8 +125,8 @@ CONTROL_WEIGHTS = {
 
 PRESETS: dict[str, Settings] = {  # as changes to the default recipe
     "small": {
-        "model": {"predictor": {"history": 2, "depth": 3, "waves": 32}},
-        "optimiser": {"muon": 0.4},
+        "model": {"exact_sensors": True, "predictor": {"history": 2, "depth": 3, "waves": 32}},
+        "optimiser": {"muon": 0.3},
         "training": {
             **{"objective": "control", "weights": {"sigreg": 0.0, **CONTROL_WEIGHTS}, "learning_rate": 4e-3},
             **{"cpu_batch": 32, "shift": 2, "longest_gap": 100, "history_pays": 0.7, "later_stages": (0.55, 0.7)},

@@ -1,16 +1,15 @@
 """Fit a model's heads to frozen latents, after checking that the data is that model's."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from plannable.data.corpus import Corpus, Data
 from plannable.data.schema import Schema
-from plannable.data.store import OBSERVED
+from plannable.evaluation.offline import compare, obstacle
 from plannable.heads.base import fit_heads, spelt_out
-from plannable.model.table import LatentTable, encoding_work
+from plannable.model.table import LatentTable, affordable, encoding_work
 from plannable.planning.strategies import make_strategy
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath, exclusive
@@ -18,6 +17,7 @@ from plannable.runtime.progress import Clock, Progress, silent
 from plannable.training.config import FitConfig
 from plannable.training.monitor import final_check
 from plannable.world import checkpoint
+from plannable.world.matching import matched
 from plannable.world.world_model import WorldModel
 
 
@@ -44,6 +44,7 @@ def fit(
         torch.manual_seed(config.seed)
         tables = encode_tables(model, *split_unseen(model, corpus), config, clock, progress)
         fit_model(model, *tables, config, clock, progress)
+        judge(model, corpus, progress)
         checkpoint.save_fitted(model, Path(path))
     return model
 
@@ -80,33 +81,18 @@ def fit_model(
         make_strategy(None, model)  # A default that the recipe names has to exist.
 
 
+def judge(model: WorldModel, corpus: Corpus, progress: Progress) -> None:
+    """Record how its agent compares with the log, in the episodes that it was not trained on."""
+    model.record.pop("offline", None)
+    unseen, size = corpus.seen_in(model.record)[1], model.recipe.fitting
+    starts = affordable(model, min(size.judged_starts, model.record["fit_steps"] // size.steps_per_start))
+    if starts and not obstacle(model, unseen):
+        model.record["offline"] = compare(model, unseen, starts, controls=False, progress=progress).summary
+
+
 def default_steps(model: WorldModel, table: LatentTable) -> int:
     size = model.recipe.fitting
     return min(max(len(table) // size.frames_per_step, size.base_steps), size.most_steps)
-
-
-def matched(model: WorldModel, data: Data) -> Corpus:
-    """Open the data, once it is known to hold what the model observes and the actions that it takes."""
-    corpus, config = Corpus.open(data, model.schema), model.config
-    found = {name: column.row_shape for name, column in corpus.observations.items()}
-    for name, shape in config.modalities.items():
-        fits = corpus.kinds.get(name) == config.kind(name) and (name not in config.sensors or found[name] == shape)
-        require(
-            fits or (config.fills and name not in found),
-            f"The model observes '{name}' {shape}, but the data holds {found}.",
-        )
-    require(
-        corpus.has([OBSERVED + name for name in config.modalities], corpus.starts).any(1).all(),
-        f"Some episodes have none of {list(config.modalities)}, which the model observes.",
-    )
-    require(corpus.is_active.any(), "The data has no actions. Add episodes that have them.")
-    corpus = replace(corpus, observations={n: c for n, c in corpus.observations.items() if n in config.modalities})
-    require(
-        corpus.action_space.width == model.config.action_width,
-        f"The model takes actions of width {model.config.action_width} in chunks of {model.action_block}, "
-        f"but the data's have width {corpus.action_space.width}.",
-    )
-    return corpus
 
 
 def split_unseen(model: WorldModel, corpus: Corpus) -> tuple[Corpus, Corpus]:

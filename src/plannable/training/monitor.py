@@ -74,7 +74,9 @@ def final_check(model: WorldModel, train: LatentTable, held: LatentTable) -> dic
         probe = LinearProbe(train.latents[::stride], train.states[::stride])
         states = held.states[rows]
     errors = prediction_errors(model.predictor, held.latents[rows], held.chunks(rows[:, :-1]), probe, states)
-    return {"episodes": len(held.corpus), **errors}
+    return {"episodes": len(held.corpus), **errors} | (
+        {"probes_input": True} if probe and held.observes_state() else {}
+    )
 
 
 @torch.no_grad()

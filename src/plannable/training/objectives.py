@@ -77,6 +77,7 @@ class JointObjective(Objective):
         everywhere = has[:, 1:].repeat_interleave(frames, 0)
         exact = encoder.fuse(features, everywhere).unflatten(0, (count, frames))
         latents = self.transmitted(exact)
+        logged = self.model.predictor.leads(exact[:, :-1].detach(), logged)
         even = frames - bool(self.settings.longest_gap)  # the frames that lie a chunk apart
         losses = self._prediction(latents[:, :even], exact[:, :even], chunks[:, : even - 1])
         own = [
@@ -180,7 +181,9 @@ class ControlObjective(JointObjective):
         return ActionTowards(self.model.config, self.settings.frames, self.settings.action_values)
 
     def transmitted(self, latents: Tensor) -> Tensor:
-        return torch.add(latents, torch.randn_like(latents), alpha=self.settings.latent_noise)
+        noise = torch.randn_like(latents)
+        noise[..., : len(self.model.config.predictor.followed)] = 0
+        return torch.add(latents, noise, alpha=self.settings.latent_noise)
 
     def offsets(self, count: int, frames: int) -> Int[Tensor, "count frames 2"]:
         return super().offsets(count * frames, 1).view(count, frames, 2)

@@ -7,10 +7,10 @@ appears only when the whole job is done.
 import gc
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +22,24 @@ from plannable.data.corpus import Corpus, Data
 from plannable.data.store import OBSERVED, fingerprint
 from plannable.heads.base import spelt_out
 from plannable.model.encoders.base import chosen
+from plannable.model.encoders.sensors import SensorEncoder
 from plannable.model.latent_model import ActionCodec
-from plannable.model.recipe import ENCODERS, ModelConfig, Recipe
+from plannable.model.recipe import ENCODERS, ModelConfig, Recipe, Settings
 from plannable.model.trainer import Trainer
 from plannable.runtime import ranks
 from plannable.runtime.devices import compiled
 from plannable.runtime.errors import require
 from plannable.runtime.files import MODEL, StrPath, check_free, exclusive, staged_folder
 from plannable.runtime.progress import Budget, Clock, Progress, silent
-from plannable.training.batches import WindowBatches, gather, prepared
+from plannable.training.batches import WindowBatches, Windows, gather, prepared
 from plannable.training.config import FitConfig, TrainConfig
-from plannable.training.fit import default_steps, encode_tables, fit_model
+from plannable.training.fit import default_steps, encode_tables, fit_model, judge
 from plannable.training.monitor import Overfitting, Workspace, check_health, error_with_history, recalibrate, spot_check
 from plannable.training.objectives import OBJECTIVES, RolloutObjective, with_workable_objective
 from plannable.world import checkpoint
 from plannable.world.world_model import WorldModel
+
+JUDGING_SECONDS = 8.0  # of a time limit, which are left for what follows the fitting
 
 
 def train(
@@ -70,8 +73,9 @@ def train(
             clock = job.train_jointly(clock)
         ranks.leave()
         if leader:
-            job.finish(clock)
+            job.finish(Clock(clock.deadline - min(JUDGING_SECONDS, clock.share(0.05))))
             del job  # which holds the frame cache
+            judge(model, corpus, progress)
             model.record["run"] = run
             with staged_folder(out, MODEL) as folder:
                 checkpoint.save(model, folder)
@@ -81,6 +85,16 @@ def train(
 
 
 ROOM_FOR_NOVELTY = 8  # dimensions of a latent that can spare one
+
+
+def _followers(corpus: Corpus, encoders: Mapping[str, Settings]) -> list[tuple[str, int, int]]:
+    """List the modality, the place and the action of each reading that follows a target, in the encoders' order."""
+    return [
+        (*dimension.sensor, action)
+        for name, settings in encoders.items()
+        for action, dimension in enumerate(corpus.schema.actions)
+        if settings["name"] == SensorEncoder.name and dimension.sensor and dimension.sensor[0] == name
+    ]
 
 
 def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
@@ -97,7 +111,15 @@ def build_model(corpus: Corpus, recipe: Recipe, seed: int = 0) -> WorldModel:
         modalities[name], settings = kind.configure(settings, corpus, name, recipe)
         encoders[name] = {"name": kind.name, **asdict(settings)}
     latent = shape.latent or min(shape.widest_latent, max(4, sum(map(math.prod, modalities.values()))))
-    predictor = replace(shape.predictor, null_action=not corpus.is_active.all())
+    followers = _followers(corpus, encoders) if shape.exact_sensors else []
+    if not shape.latent:
+        latent += len(followers)
+    elif latent < len(followers) + ROOM_FOR_NOVELTY:
+        followers = []
+    for name in {name for name, _, _ in followers}:
+        encoders[name]["exact"] = tuple(place for other, place, _ in followers if other == name)
+    followed = tuple(action for _, _, action in followers)
+    predictor = replace(shape.predictor, null_action=not corpus.is_active.all(), followed=followed)
     novelty = latent >= ROOM_FOR_NOVELTY and any(chosen(x)[0].notices_novelty for x in encoders.values())
     sizes = modalities, corpus.action_space.width, shape.action_block, latent, encoders, shape.projector, predictor
     config = ModelConfig(
@@ -144,20 +166,34 @@ class Job:
         self.train, self.held = (replace(part, observations=columns, is_prepared=True) for part in (train, held))
         for name, encoder in self.model.encoder.named.items():
             require(
-                len(self._holders(name)), f"Only held-out episodes have '{name}'. Bring more episodes that have it."
+                len(_holders(self.train, name)),
+                f"Only held-out episodes have '{name}'. Bring more episodes that have it.",
             )
-            encoder.adapt(partial(self._sample, name))
+            encoder.adapt(partial(self._sample, self.train, name))
+        self._adapt_leads()
         self.batches = WindowBatches(self.train, own, block, config.seed, device)
         objective = OBJECTIVES[own.objective](self.model).to(device)
         self.trainer = Trainer(objective, own.learning_rate, own.weight_decay, config.seed, recipe.optimiser)
 
-    def _holders(self, name: str) -> Corpus:
-        return self.train.where(self.train.has([OBSERVED + name], self.train.starts)[:, 0])
-
-    def _sample(self, name: str) -> Tensor:
-        holders = self._holders(name)
+    def _sample(self, corpus: Corpus, name: str) -> Tensor:
+        holders = _holders(corpus, name) or _holders(self.train, name)
         rows = np.random.default_rng(0).choice(holders.at_most(1_000_000).rows(), 2048)
         return gather(holders.observations[name], rows, self.model.device).to(self.model.device)
+
+    @torch.no_grad()
+    def _adapt_leads(self) -> None:
+        model, leads = self.model, self.model.predictor.leads
+        if not (sensors := {k: x for k, x in model.encoder.named.items() if isinstance(x, SensorEncoder) and x.exact}):
+            return
+        corpus = reduce(_holders, sensors, self.train.acted())
+        frames, steps = Windows(corpus, 2, model.action_block).sample(4096, np.random.default_rng(0))
+        readings = [
+            x(gather(corpus.observations[name], frames[:, 0], model.device).to(model.device))[:, -x.exact :]
+            for name, x in sensors.items()
+        ]
+        chunks = model.codec.to_chunks(gather(corpus.actions, steps, model.device).to(model.device))[:, 0]
+        scales = torch.cat([x.standardise.scale[x.kept] for x in sensors.values()])
+        leads.adapt(torch.cat(readings, 1), chunks, model.codec.std[leads.followed] * scales)
 
     def train_jointly(self, clock: Clock) -> Clock:
         """Train the encoder and the predictor, from the checkpoint if there is one."""
@@ -208,11 +244,11 @@ class Job:
         config = FitConfig(seed=self.config.seed)
         recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
         for name, encoder in model.encoder.named.items():
-            encoder.calibrate(partial(self._sample, name))
+            encoder.calibrate(*(partial(self._sample, part, name) for part in (self.train, self.held)))
         train, held = encode_tables(model, self.train, self.held, config, clock, self.progress)
         if self.settings.history_pays is not None:
             model.record["history_gain"] = share = error_with_history(model, held)
-            if not share < self.settings.history_pays:
+            if not (share < self.settings.history_pays or model.codec.has_targets):  # Smooth plans need the last chunk.
                 model.drop_history()
                 train.history = held.history = 1
         most = default_steps(model, train)  # Under a time limit, only the data and the time bound the later stages.
@@ -239,6 +275,10 @@ class Job:
         recalibrate(self.model, map(self.batches, range(2)))
         errors = spot_check(self.model, self.held, 2 * self.settings.batch)
         return {"step": self.trainer.step, "done": min(self.trainer.done, 1.0), "losses": losses, **errors}
+
+
+def _holders(corpus: Corpus, name: str) -> Corpus:
+    return corpus.where(corpus.has([OBSERVED + name], corpus.starts)[:, 0])
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from plannable.data.corpus import Corpus
 from plannable.data.episode import text_to_rows
 from plannable.data.observations import Inputs, Observation
-from plannable.data.schema import Schema
+from plannable.data.schema import Field, Schema
 from plannable.heads.base import Head, Heads, fit_heads
 from plannable.heads.decoder import Readings, SensorDecoder
 from plannable.heads.image_decoder import ImageDecoder
@@ -23,6 +23,7 @@ from plannable.heads.noise import Noise
 from plannable.heads.surprise import Surprise
 from plannable.heads.uncertainty import Uncertainty
 from plannable.model.dynamics import State
+from plannable.model.encoders.base import DOUBTFUL
 from plannable.model.latent_model import ActionCodec, LatentModel, as_tensor, check_broadcast, checked_actions
 from plannable.model.layers import Chunks, Latent, Trajectory
 from plannable.model.recipe import MAX_CHUNKS, ModelConfig
@@ -30,6 +31,7 @@ from plannable.runtime.errors import require, require_positive
 from plannable.world.rollouts import MAX_NODES, Forecast, Predicate, Propose, Rollout, Trace, Tree, grow
 
 FUTURES_AT_ONCE = 2048  # which bounds the memory of a forecast
+POOR = 0.75  # of the error of "nothing changes"
 Goal = Predicate | State | Observation | None
 
 
@@ -64,6 +66,13 @@ class WorldModel(LatentModel):
     def is_reliable(self) -> bool:
         """Whether held-out episodes have shown it to predict better than "nothing changes"."""
         return Uncertainty in self.heads and self.record.get("held_out", {}).get("error", 0) < 1
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether held-out episodes showed that it predicts poorly, or that holding still does as well as its agent."""
+        figures = self.record.get("held_out", {})
+        is_beaten = self.record.get("offline", {}).get("verdict") == "worse"
+        return not self.is_reliable or figures.get("error", 0) > POOR or is_beaten
 
     def adopt_actions(self, corpus: Corpus) -> None:
         """Take the actions' statistics from data, if an imported checkpoint came without them."""
@@ -245,7 +254,25 @@ class WorldModel(LatentModel):
     def unfamiliarity(self, latents: Latent) -> Float[Tensor, "*batch"]:
         """Give the OOD score of encoded observations. Above 1, every rollout from them is refused."""
         uncertainty, actions = self.heads[Uncertainty], latents.new_zeros(*latents.shape[:-1], self.config.action_width)
-        return uncertainty.remembered_gaps(self.heads[Memory], latents, actions)[..., 0] / uncertainty.ceiling
+        gaps = uncertainty.remembered_gaps(self.heads[Memory], latents, actions)[..., 0]
+        return (gaps / uncertainty.ceiling).maximum(self.novelty(latents))
+
+    def novelty(self, latents: Latent) -> Float[Tensor, "*batch"]:
+        """Give the part of `unfamiliarity` that the modalities' own encoders found, which no other can outweigh."""
+        return latents[..., -1] * self.config.novelty / (DOUBTFUL * self.config.latent**0.5)
+
+    @torch.no_grad()
+    def doubt(self, observation: Observation) -> dict[str, Float[np.ndarray, "*batch"]]:
+        """Score each modality of an observation by itself. Above 1, it is unlike what the model has seen."""
+        seen, batch = self.inputs.checked(observation)
+        scores = {}
+        for name, values in seen.items():
+            if (encoder := self.encoder.named[name]).notices_novelty:
+                novelty = encoder.with_novelty(encoder.prepare(as_tensor(values, name)).to(self.device))[1]
+                scores[name] = torch.as_tensor(novelty).cpu().numpy() / DOUBTFUL
+            else:
+                scores[name] = self.schema.fields.get(name, Field()).excess(values) / self.recipe.safety.beyond
+        return {name: x.reshape(batch) for name, x in scores.items()}
 
     def trace(self, state: State, chunks: Chunks, observed: bool = True) -> Trace:
         """Predict with both uncertainties. `observed` is false for a state that was itself predicted."""

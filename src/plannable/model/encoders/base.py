@@ -18,6 +18,7 @@ from plannable.model.recipe import ENCODERS, ModelConfig, Options, Recipe, Regis
 
 Present = Bool[Tensor, "n modalities"]
 Shape = tuple[int, ...]
+DOUBTFUL = 0.25  # the novelty from which a modality is out of distribution, however familiar the others are
 REGISTERED = Registry["type[Encoder]"]("encoder")
 
 
@@ -43,6 +44,7 @@ class Encoder(nn.Module):
     name: ClassVar[str] = ""
     is_heavy: ClassVar[bool] = False  # whether it is worth running in bfloat16
     notices_novelty: ClassVar[bool] = False  # whether it defines `with_novelty`
+    exact: int = 0  # its last features, which enter the latent unchanged
     features: int
 
     class Settings(Options):
@@ -75,8 +77,8 @@ class Encoder(nn.Module):
     def adapt(self, sample: Callable[[], Tensor]) -> None:
         """Take input statistics from a sample of the prepared training data."""
 
-    def calibrate(self, sample: Callable[[], Tensor]) -> None:
-        """Learn what is usual from a sample of the prepared training data, once the weights are final."""
+    def calibrate(self, sample: Callable[[], Tensor], unseen: Callable[[], Tensor]) -> None:
+        """Learn what is usual from samples of the prepared training and held-out data, once the weights are final."""
 
     def with_novelty(self, prepared: Tensor) -> tuple[Float[Tensor, "n features"], Float[Tensor, "n"] | float]:
         """Give the features, and how unlike the training data each row is: 0 if it is usual, and 1 if far outside."""
@@ -131,6 +133,7 @@ class ObservationEncoder(nn.Module):
     """
 
     owners: Tensor  # the modality of each feature
+    exact: Tensor  # the features that are the latent's first values
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -142,8 +145,14 @@ class ObservationEncoder(nn.Module):
         widths = torch.tensor([branch.features for branch in self.named.values()])
         self.register_buffer("owners", torch.repeat_interleave(widths), persistent=False)
         features = len(self.owners)
+        exact = [
+            index
+            for branch, end in zip(self.named.values(), widths.cumsum(0).tolist(), strict=True)
+            for index in range(end - branch.exact, end)
+        ]
+        self.register_buffer("exact", torch.tensor(exact, dtype=torch.long), persistent=False)
         self.has_novelty = config.novelty
-        self.projector = Projector(features, config.projector, config.latent - config.novelty)
+        self.projector = Projector(features, config.projector, config.latent - config.novelty - len(exact))
         self.filler = mlp(features + len(widths), 256, 256, features) if config.fills else None
 
     def forward(self, *prepared: Shaped[Tensor, "n ..."], present: Present | None = None) -> Float[Tensor, "n latent"]:
@@ -177,6 +186,8 @@ class ObservationEncoder(nn.Module):
         if present is not None and self.filler is not None:
             features = torch.where(present[:, self.owners], features, self.fill(features, present))
         latents = self.projector(features).float()
+        if len(self.exact):
+            latents = torch.cat([features[:, self.exact].float(), latents], 1)
         return nn.functional.pad(latents, (0, 1)) if self.has_novelty else latents
 
     def fill(self, features: Float[Tensor, "n features"], present: Present) -> Float[Tensor, "n features"]:

@@ -10,7 +10,8 @@ from jaxtyping import Bool, Float, UInt8
 from torch import Tensor, nn
 
 from plannable.data.corpus import Corpus
-from plannable.model.encoders.base import ImageEncoder, Shape, Window
+from plannable.model.encoders.appearance import Appearance, thumbnail
+from plannable.model.encoders.base import DOUBTFUL, ImageEncoder, Shape, Window
 from plannable.model.layers import ResidualMLP
 from plannable.model.recipe import ModelConfig, Options, Recipe
 from plannable.model.trainer import Losses, mean_where
@@ -43,6 +44,8 @@ class KeypointEncoder(ImageEncoder):
         sharpness: float = 3.0  # of the softmax
         balances: bool = True  # whether colours are divided by their means
         tolerance: float = 0.12  # by which a keypoint's log prominence may leave its range
+        least_variation: float = 0.08  # of a thumbnail, over the pictures' contrast
+        margin: float = 1.6  # by which a thumbnail may be further from the usual than those of held-out episodes
         blob: float = 0.5  # the first radius at which a keypoint is drawn
         guided_steps: int = 200  # for which attention is drawn to what moves
         least_effect: float = 0.1  # of the largest effect of the actions on a keypoint, below which one is dropped
@@ -78,6 +81,7 @@ class KeypointEncoder(ImageEncoder):
         self.register_buffer("level", torch.zeros(()))
         self.register_buffer("contrast", torch.ones(()))
         self.register_buffer("usual", torch.tensor([[0.0], [99.0]]).repeat(1, settings.keypoints))
+        self.appearance = Appearance()
         self.features = 2 * settings.keypoints
         self.attention: Tensor | None = None  # of the latest training batch, for its losses
 
@@ -102,21 +106,25 @@ class KeypointEncoder(ImageEncoder):
         return rows.mul_(gains).sub_(self.level / self.contrast).view(images.shape)
 
     def forward(self, images: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n 2*keypoints"]:
-        return self._located(self._maps(images))
+        return self._located(self._maps(self.normalised(images)))
 
     @torch.no_grad()
-    def calibrate(self, sample: Callable[[], Tensor]) -> None:
-        prominences = torch.cat([_prominence(self._maps(images)) for images in sample().split(256)])
+    def calibrate(self, sample: Callable[[], Tensor], unseen: Callable[[], Tensor]) -> None:
+        seen, fresh = ([self.normalised(images) for images in draw().split(256)] for draw in (sample, unseen))
+        usual, held = (torch.cat(list(map(thumbnail, blocks))) for blocks in (seen, fresh))
+        self.appearance.calibrate(usual, held, self.settings.least_variation, self.settings.margin)
+        prominences = torch.cat([_prominence(self._maps(pictures)) for pictures in (*seen, *fresh)])
         self.usual.copy_(prominences.quantile(prominences.new_tensor([0.001, 0.999]), 0))
 
     def with_novelty(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
         """A keypoint that stands out far less or more than it ever did has lost its object, or found something else."""
-        prominence = _prominence(maps := self._maps(prepared))
+        prominence = _prominence(maps := self._maps(pictures := self.normalised(prepared)))
         excess = (prominence - prominence.clamp(*self.usual)).abs().amax(1)
-        return self._located(maps), 2 * (excess - self.settings.tolerance).relu()
+        strangeness = self.appearance(thumbnail(pictures)) - 1 + DOUBTFUL
+        return self._located(maps), (2 * (excess - self.settings.tolerance)).maximum(strangeness).relu()
 
-    def _maps(self, images: UInt8[Tensor, "n h w 3"]) -> Float[Tensor, "n cells keypoints"]:
-        maps = self.layers(self.normalised(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
+    def _maps(self, pictures: Float[Tensor, "n h w 3"]) -> Float[Tensor, "n cells keypoints"]:
+        maps = self.layers(pictures.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
         return (self.settings.sharpness * maps).float()
 
     def _located(self, maps: Float[Tensor, "n cells keypoints"]) -> Float[Tensor, "n 2*keypoints"]:

@@ -32,10 +32,12 @@ class VectorEncoder(Encoder):
 
 class SensorEncoder(VectorEncoder):
     name = "mlp"
+    kept: Tensor
 
     class Settings(Options):
         features: int = 128
         offset: tuple[float, ...] = ()  # taken off readings that are too large for float32
+        exact: tuple[int, ...] = ()  # the readings that enter the latent unchanged, since they follow targets
 
     @classmethod
     def configure(cls, settings: Settings, corpus: Corpus, modality: str, recipe: Recipe) -> tuple[Shape, Settings]:
@@ -44,7 +46,14 @@ class SensorEncoder(VectorEncoder):
 
     def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__(shape, settings, shape[0], shared_scale=False)
-        self._offset = np.array(settings.offset)
+        self._offset, self.exact = np.array(settings.offset), len(settings.exact)
+        self.features += self.exact
+        self.register_buffer("kept", torch.tensor(settings.exact, dtype=torch.long), persistent=False)
+
+    def forward(self, prepared: Float[Tensor, "n sensors"]) -> Float[Tensor, "n features"]:
+        readings = self.standardise(prepared)
+        features = self.layers(readings)
+        return torch.cat([features, readings[:, self.kept]], 1) if self.exact else features
 
     def prepare(self, raw: Float[Tensor, "n sensors"]) -> Float[Tensor, "n sensors"]:
         return (raw.double() - torch.from_numpy(self._offset) if self._offset.size else raw).float()

@@ -10,13 +10,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
 from plannable.heads.prior import ActionPrior
 from plannable.model.dynamics import State
 from plannable.model.recipe import MAX_CHUNKS
 from plannable.model.trainer import Losses, Objective, Trainer
-from plannable.planning.penalties import as_guess
+from plannable.planning.penalties import as_guess, steps_allowed
 from plannable.planning.sampling import CEM
 from plannable.planning.strategies import Planning, Strategy
 from plannable.policy.local import LocalPolicy, limits_in
@@ -117,7 +116,7 @@ class _Practice(Objective):
         rows = torch.randint(len(self.lessons[0]), (self.batch,), device=self.lessons[0].device)
         latents, goals, steps, motion, chunks = (x[rows] for x in self.lessons)
         allowed = steps * (1 + (Strategy.patience - 1) * torch.rand_like(steps))  # as a proposal may ask
-        return {"likelihood": self.prior.negative_log_likelihood(latents, goals, allowed, motion, chunks).mean()}
+        return {"likelihood": self.prior.loss(latents, goals, allowed, motion, chunks).mean()}
 
 
 def practise(
@@ -142,7 +141,7 @@ def practise(
         chunks = teacher.search(state, goal)[0][:, :1]
         *_, info = env.step(model.codec.to_raw(chunks))
         taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
-        needed = model.heads[Reach](state.summary, goal, state.change)
+        needed = steps_allowed(model, state, goal)
         limits = limits_in(model, state)
         last = limits[0] if limits else state.command(model.config.action_width)
         motion, chunks = model.heads[ActionPrior].motion_in(model, state, last), as_guess(model, chunks, limits)

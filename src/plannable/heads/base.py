@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from plannable.model.latent_model import LatentModel
 from plannable.model.recipe import Options, Recipe, Registry, changed
-from plannable.model.table import LatentTable, draw
-from plannable.model.trainer import Losses, Objective, Trainer
-from plannable.runtime.devices import autocast
+from plannable.model.table import LatentTable
+from plannable.model.trainer import Objective, Trainer
 from plannable.runtime.errors import PlannableError
 from plannable.runtime.progress import Budget, Clock, Progress, silent
 
@@ -174,43 +173,3 @@ class GoalObjective(Objective):
     def sources(self, rows: Int[Tensor, "n"], table: LatentTable | None = None) -> Float[Tensor, "n latent"]:
         half, table = len(rows) // 2, table or self.table
         return torch.cat([table.latents[rows[:half]], table.imagined[rows[half:]]])
-
-
-class ShiftedObjective(GoalObjective):
-    """Moves each latent and its goal by one random offset, so that a head cannot learn a few episodes by heart.
-
-    The offsets grow while they leave the training episodes easier than held-out ones, and shrink otherwise. So with
-    plenty of data there are none, and with little they stop where they begin to hide what the head needs.
-    """
-
-    name: ClassVar[str]
-    LEAST, MOST, GROWTH = 0.02, 2.0, 0.4  # deviations of the latents, and the change of their logarithm at each pause
-    CERTAIN = 2.5  # standard errors
-
-    def __init__(self, head: Any, table: LatentTable, held: LatentTable | None = None) -> None:
-        super().__init__(head, table)
-        self.held, self.spreads = held, table.latents[:: len(table) // 10_000 + 1].std(0)
-        self.starts = {each: self.starts_in(each) for each in (table, held) if each}
-        self.shift = torch.zeros((), device=self.spreads.device)
-
-    def starts_in(self, table: LatentTable) -> Int[Tensor, "n"]:
-        raise NotImplementedError
-
-    def misfits(self, table: LatentTable, rows: Int[Tensor, "n"], offsets: Tensor) -> Float[Tensor, "n"]:
-        raise NotImplementedError
-
-    def forward(self) -> Losses:
-        return {self.name: self._drawn(self.table, self.shift).mean()}
-
-    @torch.no_grad()
-    def pause(self) -> None:
-        if self.held:
-            with autocast(self.shift.device):
-                seen, unseen = self._drawn(self.table, self.shift), self._drawn(self.held, 0)
-            excess = (unseen.mean() - seen.mean()) / ((unseen.var() + seen.var()) / self.batch + 1e-30).sqrt()
-            shift = (self.shift + self.LEAST) * (self.GROWTH * (excess - self.CERTAIN).clamp(-1, 1)).exp()
-            self.shift.copy_((shift - self.LEAST).clamp(0, self.MOST))
-
-    def _drawn(self, table: LatentTable, shift: Tensor | float) -> Float[Tensor, "n"]:
-        normal = torch.randn(self.batch, len(self.spreads), device=self.spreads.device)
-        return self.misfits(table, draw(self.starts[table], self.batch), normal * (shift * self.spreads))

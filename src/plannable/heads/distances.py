@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from plannable.heads.base import Fitting, GoalObjective, Head, ShiftedObjective, Trained
+from plannable.heads.base import Fitting, GoalObjective, Head, Trained
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import ResidualMLP, Waves, mlp
-from plannable.model.table import LatentTable, uniform_below
+from plannable.model.table import LatentTable, draw, uniform_below
 from plannable.model.trainer import Losses
 
 
@@ -116,12 +116,11 @@ class Reach(DistanceHead):
     def fit(cls, model: LatentModel, table: LatentTable, settings: Any, fitting: Fitting) -> Self:
         head = cls.new(model, settings, fitting.previous.get(cls))
         head.unit.fill_(settings.unit)
-        objective = ReachObjective(head, table, fitting.held)
-        fitting.train(objective, 1 / settings.update_slowdown if cls in fitting.previous else 1)
+        fitting.train(ReachObjective(head, table), 1 / settings.update_slowdown if cls in fitting.previous else 1)
         rows = fitting.held.windows(fitting.held.most_chunks(settings.measured_chunks) + 1, 2048)
         needed = head(*fitting.held.latents[rows[:, [0, -1]]].unbind(1)).median() / (rows[0, -1] - rows[0, 0])
         head.shape["directness"] = min(1.0, float(needed))
-        head.figures = {"directness": head.directness, "reach_shift": float(objective.shift)}
+        head.figures = {"directness": head.directness}
         return head
 
     @property
@@ -130,19 +129,15 @@ class Reach(DistanceHead):
         return self.shape["directness"]
 
 
-class ReachObjective(ShiftedObjective):
-    name = "expectile"
-
-    def __init__(self, head: Reach, table: LatentTable, held: LatentTable | None = None) -> None:
-        super().__init__(head, table, held)
+class ReachObjective(GoalObjective):
+    def __init__(self, head: Reach, table: LatentTable) -> None:
+        super().__init__(head, table)
         self.target = copy.deepcopy(head).requires_grad_(False)
-
-    def starts_in(self, table: LatentTable) -> Int[Tensor, "n"]:
         rows = torch.arange(len(table), device=table.last.device)
-        return rows[rows < table.last]
+        self.starts = rows[rows < table.last]
 
-    def misfits(self, table: LatentTable, rows: Int[Tensor, "n"], offsets: Tensor) -> Float[Tensor, "n"]:
-        settings = self.settings
+    def forward(self) -> Losses:
+        table, settings, rows = self.table, self.settings, draw(self.starts, self.batch)
         room = table.last[rows] - rows
         near = room.clamp_max(settings.backup_chunks * table.block)
         steps = 1 + uniform_below(near)
@@ -153,19 +148,18 @@ class ReachObjective(ShiftedObjective):
         )
         goal_latents, gaps = table.goals[goals], goals - rows
         with torch.no_grad():
-            backed_up = steps + self.target(
-                table.latents[rows + steps], goal_latents, self._change(table, rows + steps)
-            )
+            backed_up = steps + self.target(table.latents[rows + steps], goal_latents, self._change(rows + steps))
             on_the_way = (gaps >= 0) & (gaps <= room)
             target = torch.where(on_the_way, torch.minimum(backed_up, gaps), backed_up)
-        change = self._change(table, rows, settings.with_history)
         excess = (
-            self.head(self.sources(rows, table) + offsets, goal_latents + offsets, change) - target
+            self.head(self.sources(rows), goal_latents, self._change(rows, settings.with_history)) - target
         ) / self.head.unit
-        return torch.where(excess > 0, settings.expectile, 1 - settings.expectile) * excess.square()
+        return {
+            "expectile": (torch.where(excess > 0, settings.expectile, 1 - settings.expectile) * excess.square()).mean()
+        }
 
-    def _change(self, table: LatentTable, rows: Int[Tensor, "n"], share: float = 1.0) -> Tensor | None:
-        return table.change(rows, share) if self.head.sees_motion else None
+    def _change(self, rows: Int[Tensor, "n"], share: float = 1.0) -> Tensor | None:
+        return self.table.change(rows, share) if self.head.sees_motion else None
 
     @torch.no_grad()
     def after_step(self) -> None:

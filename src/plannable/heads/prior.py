@@ -10,37 +10,53 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
-from plannable.heads.base import Fitting, Head, ShiftedObjective, Trained
+from plannable.heads.base import Fitting, GoalObjective, Head, Trained
 from plannable.model.dynamics import State
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import Latent, ResidualMLP, Waves
-from plannable.model.table import LatentTable
+from plannable.model.table import LatentTable, draw
+from plannable.model.trainer import Losses
+from plannable.runtime.devices import autocast
+
+Mixture = tuple[
+    Float[Tensor, "*batch modes"], Float[Tensor, "*batch modes values"], Float[Tensor, "*batch modes values"]
+]
+"""Each mode's log weight, and the centres and scales of its Laplace distributions."""
 
 
 class ActionPrior(Head):
-    """A mixture density network (Bishop, 1994) gives Gaussians over the next normalised chunk.
+    """A mixture density network (Bishop, 1994) gives the next normalised chunk, with targets as changes.
 
-    Absolute targets are given as changes from the last command.
+    It is never told of the last actions, since it would learn to go on with them whatever the goal (Wen et al., 2020).
+    It says where the targets should be, now and through the chunk. A second, small network knows nothing of the state
+    or the goal, and joins that onto how the targets really move, as smoothly as the data did.
     """
 
     name = "prior"
 
+    gearing: Tensor  # the typical changes of each target that make one unit of its lead, and 0 for other values
+
     class Settings(Trained):
-        steps: float = 0.5
+        steps: float = 1.0
         later_steps: float = 1.5
+        batch: int = 640
         gpu_batch: int | None = 4096
         learning_rate: float = 2e-3
         weight_decay: float = 0.01
         width: int = 192
         depth: int = 2
-        waves: int = 16  # Fourier features of the latent
+        waves: int = 16  # the most Fourier features of the latent,
+        frames_per_wave: int = 10_000  # since they help to learn few frames by heart
+        smoother: int = 128  # its hidden width
         modes: int = 6
         least_spread: float = 0.1
         longest_gap: int = 100  # steps
         with_history: float = 0.6  # the share of examples that show their motion, if the model has a history
+        shifts: tuple[float, float] = (0.02, 2.0)  # the first and the largest, in deviations of the latents
+        overfit: float = 0.5  # of what held-out episodes have gained, by which they may lag before the shift grows
         observations: float = 4  # that a chunk counts as, since its actions are far from independent
 
     def __init__(
@@ -52,7 +68,7 @@ class ActionPrior(Head):
         depth: int,
         sees_motion: bool = False,
         waves: int = 0,
-        commands: int = 0,
+        targets: int = 0,
     ) -> None:
         super().__init__(
             settings,
@@ -62,15 +78,20 @@ class ActionPrior(Head):
             depth=depth,
             sees_motion=sees_motion,
             waves=waves,
-            commands=commands,
+            targets=targets,
         )
         self.sees_motion, self.waves = sees_motion, Waves(latent, waves)
         self.hidden = ResidualMLP(
-            self.waves.width + 2 * latent + 3 + sees_motion * (latent + 1) + commands,
+            self.waves.width + 2 * latent + 3 + sees_motion * (latent + 1),
             width,
             depth,
-            settings.modes * (2 * chunk + 1),
+            settings.modes * (2 * chunk + 1 + bool(targets) * (chunk + 2 * targets)),
         )
+
+        self.targets = targets  # the width of an action, if any of it is a target
+        if targets:
+            self.smoother = ResidualMLP(3 * targets, settings.smoother, 1, 3 * chunk)
+            self.register_buffer("gearing", torch.zeros(targets))
 
     @classmethod
     def fit(cls, model: LatentModel, table: LatentTable, settings: Any, fitting: Fitting) -> Self:
@@ -80,10 +101,14 @@ class ActionPrior(Head):
             model.config.chunk,
             settings.width,
             settings.depth,
-            table.history > 1,
-            settings.waves,
-            2 * model.config.action_width * model.codec.has_targets,
+            table.history > 1 and not model.codec.has_targets,
+            min(settings.waves, len(table) // settings.frames_per_wave),
+            model.config.action_width * model.codec.has_targets,
         )
+        if head.targets:
+            step, leads = model.codec.step, model.predictor.leads
+            units = step.index_copy(0, leads.followed, step[leads.followed] * leads.gain * leads.scale)
+            head.gearing = units.reciprocal().where(step > 0, 0)
         head = copy.deepcopy(fitting.previous.get(cls) or head).requires_grad_()
         fitting.train(objective := PriorObjective(head, model, table, fitting.held))
         head.figures = {"prior_shift": float(objective.shift)}
@@ -96,66 +121,104 @@ class ActionPrior(Head):
         """Give what it reads of how the robot moves now. That which is not known is NaN.
 
         `change` is the latent's over the last chunk. `last` is the normalised command in force, and `before` the one
-        before it. Only those of targets are read, since a network that is told of other actions learns to repeat them
-        whatever the goal (Wen et al., 2020).
+        before it, of which only targets are read.
         """
         parts = [change.nan_to_num(0), change[..., :1].isfinite()] if self.sees_motion else [change[..., :0]]
-        if self.shape["commands"]:
-            last, is_target = last.expand(*change.shape[:-1], -1), model.codec.step > 0
-            leads = model.predictor.leads(latents, last.tile(model.action_block))[..., : last.shape[-1]]
-            speeds = ((last - before) / model.codec.step).nan_to_num(0, 0, 0)
-            parts += [is_target * x.clamp(-5, 5) for x in (leads, speeds)]
+        if self.targets:
+            last = last.expand(*change.shape[:-1], -1)
+            leads = model.predictor.leads(latents, last.tile(model.action_block))[..., : self.targets]
+            parts += [leads, (last - before) / model.codec.step]
         return torch.cat(parts, -1)
 
     def motion_in(self, model: LatentModel, state: State, last: Tensor) -> Tensor:
         return self.motion(model, state.summary, state.change, last, state.command(model.config.action_width, 2))
 
-    def forward(
-        self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor
-    ) -> tuple[Float[Tensor, "*batch modes"], Float[Tensor, "*batch modes chunk"], Float[Tensor, "*batch modes chunk"]]:
-        """Give each mode's log weight, mean and deviation, for a goal that is `steps` away."""
-        latents = latents.expand(*steps.shape, -1)
-        goals = goals.expand(*steps.shape, -1)
-        steps = steps.clamp(1, self.settings.longest_gap)
-        time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
-        outputs = self.hidden(
-            torch.cat([self.waves(latents), goals, goals - latents, time, motion.expand(*steps.shape, -1)], -1)
-        ).float()
-        outputs = outputs.unflatten(-1, (self.settings.modes, -1))
-        means, spreads = outputs[..., 1:].chunk(2, -1)
-        return outputs[..., 0].log_softmax(-1), means, F.softplus(spreads) + self.settings.least_spread
+    def forward(self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor) -> Mixture:
+        """Give the chunk that heads for a goal which is `steps` away."""
+        return self.mixtures(latents, goals, steps, motion)[0]
 
-    def negative_log_likelihood(
-        self, latents: Tensor, goals: Tensor, steps: Tensor, motion: Tensor, chunks: Tensor, excess: bool = False
-    ) -> Float[Tensor, "*batch"]:
-        """It is per dimension of the chunk, and up to a constant. `excess` takes off that of the likeliest mode."""
-        weights, means, spreads = self(latents, goals, steps, motion)
-        count = self.settings.observations
-        peaks = weights - count * spreads.log().mean(-1)
-        fits = (peaks - count / 2 * ((chunks[..., None, :] - means) / spreads).square().mean(-1)).logsumexp(-1)
+    def mixtures(self, latents: Latent, goals: Latent, steps: Tensor, motion: Tensor) -> tuple[Mixture, Mixture | None]:
+        """With targets, also give the network's own guess at their leads, now and after each step of the chunk."""
+        latents, goals, motion = (x.expand(*steps.shape, -1) for x in (latents, goals, motion))
+        motion, commands = motion.tensor_split([motion.shape[-1] - 2 * self.targets], -1)
+        steps, chunk = steps.clamp(1, self.settings.longest_gap), self.shape["chunk"]
+        time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
+        outputs = self.hidden(torch.cat([self.waves(latents), goals, goals - latents, time, motion], -1)).float()
+        outputs = outputs.unflatten(-1, (self.settings.modes, -1))
+        weights, centres = outputs[..., 0].log_softmax(-1), outputs[..., 1 : 1 + chunk + self.targets]
+        scales = F.softplus(outputs[..., 1 + chunk + self.targets :]) + self.settings.least_spread
+        if not self.targets:
+            return (weights, centres, scales), None
+        centres, is_target = centres.unflatten(-1, (-1, self.targets)), self.gearing > 0
+        now, changes = centres[..., :1, :], centres[..., 1:, :]
+        later = torch.where(is_target, now + changes.cumsum(-2) / self.gearing.clamp_min(1e-12), changes)
+        lead, speed = commands.chunk(2, -1)
+        known = torch.cat([lead, speed.nan_to_num(0, 0, 0), speed.isfinite()], -1).clamp(-8, 8)
+        onward, gate, pull = self.smoother(known).float().unflatten(-1, (3, 1, -1, self.targets)).unbind(-4)
+        smoothed = onward + (1 + gate) * changes.detach() + pull * (now.detach() - lead[..., None, None, :])
+        told = torch.where(is_target, smoothed, changes.detach()).flatten(-2)
+        own = weights, torch.cat([now, later], -2).flatten(-2), scales[..., chunk:]
+        return (weights.detach(), told, scales[..., :chunk]), own
+
+    def misfit(self, mixture: Mixture, values: Tensor, excess: bool = False) -> Float[Tensor, "*batch"]:
+        """Give the negative log-likelihood per value, up to a constant. `excess` takes off the likeliest mode's own."""
+        (weights, centres, scales), count = mixture, self.settings.observations
+        peaks = weights - count * scales.log().mean(-1)
+        fits = (peaks - count * ((values[..., None, :] - centres) / scales).abs().mean(-1)).logsumexp(-1)
         if excess:
             return (peaks.take_along_dim(weights.argmax(-1, keepdim=True), -1)[..., 0] - fits).relu() / count
         return -fits / count
 
+    def loss(self, latents: Tensor, goals: Tensor, steps: Tensor, motion: Tensor, chunks: Tensor) -> Tensor:
+        told, own = self.mixtures(latents, goals, steps, motion)
+        if own is None:
+            return self.misfit(told, chunks)
+        lead, changes = motion[:, None, -2 * self.targets : -self.targets], chunks.unflatten(1, (-1, self.targets))
+        later = torch.where(self.gearing > 0, lead + changes.cumsum(1) / self.gearing.clamp_min(1e-12), changes)
+        leads = torch.cat([lead * (self.gearing > 0), later], 1).flatten(1)
+        weights, centres, scales = told  # The smoother must not count on knowing which mode came true.
+        misses = (((chunks[:, None] - centres) / scales).square() / 2 + scales.log()).mean(-1)
+        return self.misfit(own, leads) + (weights.exp() * misses).sum(-1) / 4
 
-class PriorObjective(ShiftedObjective):
-    name = "likelihood"
 
-    def __init__(
-        self, head: ActionPrior, model: LatentModel, table: LatentTable, held: LatentTable | None = None
-    ) -> None:
-        super().__init__(head, table, held)
-        self.motion = partial(head.motion, model)
+class PriorObjective(GoalObjective):
+    """Each latent and its goal are moved by one random shift, so that a few episodes cannot be learned by heart.
 
-    def starts_in(self, table: LatentTable) -> Int[Tensor, "n"]:
-        return table.acted_starts(1)
+    The shifts grow while held-out episodes lag behind the training ones, so with plenty of data there are none.
+    """
 
-    def misfits(self, table: LatentTable, rows: Int[Tensor, "n"], offsets: Tensor) -> Float[Tensor, "n"]:
+    def __init__(self, head: ActionPrior, model: LatentModel, table: LatentTable, held: LatentTable) -> None:
+        super().__init__(head, table)
+        self.held, self.motion = held, partial(head.motion, model)
+        self.starts = {each: each.acted_starts(1) for each in (table, held)}
+        self.spreads = table.latents[:: len(table) // 10_000 + 1].std(0)
+        self.shift = self.spreads.new_zeros(())
+        self.untrained = self._measured(held, 0).mean()
+
+    def forward(self) -> Losses:
+        return {"likelihood": self._misfits(self.table, self.shift).mean()}
+
+    def pause(self) -> None:
+        seen, unseen = self._measured(self.table, self.shift), self._measured(self.held, 0)
+        lag = unseen.mean() - seen.mean() - self.settings.overfit * (self.untrained - unseen.mean()).relu()
+        error = ((unseen.var() + seen.var()) / self.batch + 1e-12).sqrt()
+        least, most = self.settings.shifts
+        self.shift.copy_(((self.shift + least) * (0.4 * (lag / error - 1).clamp(-1, 1)).exp() - least).clamp(0, most))
+
+    @torch.no_grad()
+    def _measured(self, table: LatentTable, shift: Tensor | float) -> Float[Tensor, "n"]:
+        """A rare mishap that no prior could foresee does not count for more than an ordinary miss."""
+        with autocast(self.shift.device):
+            return self._misfits(table, shift).clamp_max(2)
+
+    def _misfits(self, table: LatentTable, shift: Tensor | float) -> Float[Tensor, "n"]:
+        rows = draw(self.starts[table], self.batch)
         room = (table.last[rows] - rows).clamp_max(self.settings.longest_gap) - table.block + 1
         gaps = table.block + (room * torch.rand_like(room, dtype=torch.float32) ** 1.5).long().minimum(room - 1)
         latents, change = self.sources(rows, table), table.change(rows, self.settings.with_history)
         last, before = (table.command(rows, back) for back in (1, 2))
-        motion = self.motion(latents, change, last, before.where(change[:, :1].isfinite(), torch.nan))
+        motion = self.motion(table.latents[rows], change, last, before.where(change[:, :1].isfinite(), torch.nan))
         chunks = table.codec.to_changes(table.chunks(rows)[:, None], last)[:, 0]
+        offsets = shift * self.spreads * torch.randn_like(latents)
         goals = table.goals[rows + gaps] + offsets
-        return self.head.negative_log_likelihood(latents + offsets, goals, gaps.float(), motion, chunks)
+        return self.head.loss(latents + offsets, goals, gaps.float(), motion, chunks)

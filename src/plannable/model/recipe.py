@@ -182,6 +182,7 @@ class Search(Options):
     strategies: Mapping[str, Settings] = field(default_factory=STRATEGIES.copy)  # each of a "search", by default CEM
     proposal_noise: float = 0.75  # of a mode's own deviation
     directness_power: float = 6.0  # Implausibility counts for the directness of the data, to this power.
+    logged_pace: float = 0.75  # Absolute targets move at the shortest way's pace at 0, and at the log's at 1.
     careful_iterations: int = 2  # The second search, which follows a refused plan, is no larger than this.
     careful_samples: int = 64
     mild: float = 10.0  # A plan whose OOD score is below this stands,

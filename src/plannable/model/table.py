@@ -28,8 +28,12 @@ ENCODED_BYTES = 6 << 20  # of input per call of the encoder
 
 @torch.no_grad()
 def encode_rows(model: LatentModel, corpus: Corpus, rows: Int[np.ndarray, "n"]) -> Float[Tensor, "views n latent"]:
-    """Give the latents. A model that fills in modalities gives a second view, as goals: half leave some out."""
+    """Give the latents. A model that fills in modalities gives a second view, as goals: half leave some out.
+
+    Cameras stay, since a goal without one has its objects filled in, and heads would learn to disregard them all.
+    """
     latents, encoder = [], model.encoder
+    is_camera = torch.tensor([model.config.kind(name) == "image" for name in encoder.named], device=model.device)
     for block in np.array_split(rows, math.ceil(len(rows) / _rows_per_call(model, corpus))):
         with autocast(model.device, None if model.has_heavy_encoder else torch.float32):
             inputs = prepared_rows(model, corpus, block)
@@ -37,7 +41,7 @@ def encode_rows(model: LatentModel, corpus: Corpus, rows: Int[np.ndarray, "n"]) 
                 latents.append(encoder(*inputs)[None])
                 continue
             held = torch.from_numpy(corpus.has([OBSERVED + name for name in encoder.named], block)).to(model.device)
-            fewer = held.where(torch.rand(len(block), 1, device=model.device) < 0.5, some_of(held))
+            fewer = held.where(torch.rand(len(block), 1, device=model.device) < 0.5, some_of(held)) | (held & is_camera)
             features = encoder.features(*inputs)
             latents.append(torch.stack([encoder.fuse(features, present) for present in (held, fewer)]))
     return torch.cat(latents, 1)

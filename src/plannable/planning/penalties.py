@@ -133,6 +133,13 @@ def hazard(model: WorldModel, imagined: Imagined) -> Costs:
     return model.action_block * model.heads[Noise].hazard(before, imagined.candidates, model.recipe.planning).sum(-1)
 
 
+def steps_allowed(model: WorldModel, state: State, goal: Tensor) -> Float[Tensor, "*batch"]:
+    """Give the time that the prior is asked to take: the shortest, or for absolute targets nearer the log's."""
+    reach = model.heads[Reach]
+    pace = max(reach.directness, 0.2) ** model.recipe.planning.logged_pace if model.codec.has_targets else 1
+    return reach(state.summary, goal, state.change) / pace
+
+
 def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Costs:
     """Charge for actions that the data would not have taken, since a search finds the model's errors there.
 
@@ -145,15 +152,15 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     before, goal, chunks = state.path(imagined.expected)[:, :, :-1], imagined.goal, imagined.candidates
     block, width, settings = model.action_block, model.config.action_width, model.recipe.planning
     elapsed = block * torch.arange(before.shape[2], device=goal.device)
-    steps = (reach(state.summary, goal, state.change)[:, None, None] - elapsed).clamp_min(block)
+    steps = (steps_allowed(model, state, goal)[:, None, None] - elapsed).clamp_min(block)
     changes = join_time(state.change[:, None, None], before.diff(dim=2))
     last = imagined.limits[0] if imagined.limits else state.command(width)
     known = torch.stack([state.command(width, 2), last], 1)[:, None]
     commands = join_time(known, chunks.flatten(2).unflatten(2, (-1, width)))
     motion = prior.motion(model, before, changes, commands[:, :, 1:-1:block], commands[:, :, :-2:block])
     chunks = model.codec.to_changes(chunks, last[:, None])
-    misfit = prior.negative_log_likelihood(
-        before, goal[:, None, None], steps.expand(before.shape[:3]), motion, chunks, excess=True
+    misfit = prior.misfit(
+        prior(before, goal[:, None, None], steps.expand(before.shape[:3]), motion), chunks, excess=True
     )
     return weight * (1 if model.codec.has_targets else reach.directness**settings.directness_power) * misfit.mean(-1)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,7 @@ class KeypointEncoder(ImageEncoder):
         least_variation: float = 0.08  # of a thumbnail, over the pictures' contrast
         margin: float = 1.6  # by which a thumbnail may be further from the usual than those of held-out episodes
         blob: float = 0.5  # the first radius at which a keypoint is drawn
+        least_colour: float = 0.01  # of the variance of the changes, below which a direction of colour gains no more
         guided_steps: int = 200  # for which attention is drawn to what moves
         least_effect: float = 0.1  # of the largest effect of the actions on a keypoint, below which one is dropped
 
@@ -153,6 +155,7 @@ class KeypointLosses(nn.Module):
     pooling: Tensor
     errors: Tensor  # running means by coordinate, without and with the actions
     steps: Tensor
+    colour_changes: Tensor  # their running covariance, with a trace of 1
 
     def __init__(self, encoder: KeypointEncoder, config: ModelConfig) -> None:
         super().__init__()
@@ -169,6 +172,7 @@ class KeypointLosses(nn.Module):
         self.register_buffer("down", encoder.axis(height, self.stride), persistent=False)
         self.register_buffer("across", encoder.axis(width, self.stride), persistent=False)
         self.register_buffer("errors", torch.zeros(2, features))
+        self.register_buffer("colour_changes", torch.zeros(3, 3))
         self.register_buffer("steps", torch.zeros(()))
 
     def forward(self, window: Window) -> Losses:
@@ -178,6 +182,7 @@ class KeypointLosses(nn.Module):
         self.steps += 1
         offsets = (encoder.pixel * window.offsets).repeat_interleave(self.settings.keypoints, -1)
         keypoints, frames = window.features.float() + offsets, self._small(window.prepared)
+        frames = self._whitened(frames, window.present)
         frames = frames * _unit(_variation(frames), window.present).to(frames.dtype)
         centred = keypoints.detach() - global_mean(mean_where(keypoints.detach().mean(1), window.present[:, None], 0))
         centred = centred * _unit(centred.square().mean((1, 2)), window.present)
@@ -204,6 +209,21 @@ class KeypointLosses(nn.Module):
         rows = self.encoders[0].normalised(images.flatten(0, 1)).flatten(2)
         summed = sum((rows[:, first :: self.stride] for first in range(1, self.stride)), rows[:, :: self.stride])
         return (summed @ self.pooling).view(*images.shape[:2], len(self.down), 3, -1)
+
+    def _whitened(self, frames: Float[Tensor, "n frames rows 3 columns"], present: Bool[Tensor, "n"]) -> Tensor:
+        """Give each direction of colour about the same share of the changes, so that a small thing of its own colour
+        counts beside a large arm.
+        """
+        with torch.autocast(frames.device.type, enabled=False):
+            changes = (frames[:, -1] - frames[:, 0]).float().transpose(1, 2).flatten(2)
+            covariance = global_mean(mean_where(changes @ changes.mT, present[:, None, None], 0))
+            self.colour_changes.lerp_(covariance / (covariance.trace() + 1e-12), (1 / self.steps).clamp_min(0.02))
+            floor = self.settings.least_colour * torch.eye(3, device=frames.device)
+            whitening = torch.linalg.inv_ex(torch.linalg.cholesky_ex(self.colour_changes + floor).L).inverse
+        mixed = sum(
+            whitening[:, channel, None].to(frames.dtype) * frames[..., channel, None, :] for channel in range(3)
+        )
+        return cast(Tensor, mixed)
 
     def _drawn(self, keypoints: Float[Tensor, "n frames 2*keypoints"]) -> Float[Tensor, "n frames rows 3 columns"]:
         radii = self.settings.blob * (5 * self.radii[:, None]).exp()  # The factors let these learn quickly.

@@ -11,6 +11,7 @@ from plannable.audit import gauge
 
 CHECKS = {
     "nuisance",
+    "offline",
     "collapse",
     "prediction",
     "straightness",
@@ -32,7 +33,8 @@ def test_a_healthy_model_passes_and_its_report_reads(room_model, room_data, tmp_
     output = cli("audit", room_model, room_data.path, "--out", report, "--env", "tworoom", "--strict")
     findings = {finding["check"]: finding for finding in output["findings"]}
     assert set(findings) == CHECKS
-    assert {finding["verdict"] for finding in findings.values()} <= {"pass", "warn"}
+    assert {finding["verdict"] for finding in findings.values() if finding["check"] != "offline"} <= {"pass", "warn"}
+    assert findings["offline"]["verdict"] == "skipped"  # since its actions are no targets
     assert len(findings["gauge"]["figures"]["costs"]["reach"]["success"]) == 1 + len(gauge.BUDGETS)
     assert "--overwrite" in cli("audit", room_model, room_data.path, "--out", report, fails=True)
     assert report.stat().st_size < 10e6

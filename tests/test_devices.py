@@ -150,7 +150,7 @@ def test_every_objective_keeps_to_its_device(trained, monkeypatch):
         points,
         points,
         points[:, 0],
-        model.heads[ActionPrior].motion(points),
+        model.heads[ActionPrior].motion(model, points, points, points, points),
         torch.zeros(64, model.config.chunk),
     ]
     of_heads = []
@@ -216,7 +216,9 @@ def test_every_fitted_head_keeps_to_its_device(trained):
         "memory": lambda part: part.nearby(z)[0],
         "noise": lambda part: part.futures(model, state, chunks, part.draw((4, 2), None)),
         "surprise": lambda part: model.surprise_of(State(latents, chunks)),
-        "prior": lambda part: part(z, z, z[:, 0], part.motion(state.change))[0],
+        "prior": lambda part: part(
+            z, z, z[:, 0], part.motion_in(model, state, state.command(model.config.action_width))
+        )[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
         "image_decoder": lambda part: part(z),
         "anchors": lambda part: model.encoder(*part.inputs, present=part.present),

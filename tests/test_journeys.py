@@ -60,7 +60,7 @@ def test_the_demo(tmp_path, capsys, cli):
     demo.main(tmp_path, scale=0.01)
     assert "decisions" in capsys.readouterr().out
     assert "Verdicts" in (tmp_path / "report.html").read_text()
-    assert len(json.loads((tmp_path / "results.json").read_text())["findings"]) == 10
+    assert len(json.loads((tmp_path / "results.json").read_text())["findings"]) == 11
     assert "data:image/gif" in (tmp_path / "report.html").read_text()
     assert "--overwrite" in cli("demo", "--out", tmp_path, fails=True)
 
@@ -110,7 +110,8 @@ def test_commands_in_the_docs_run(page, room_model, room_data, tiny_data, tmp_pa
             command = tiny(parse(shlex.split(line, comments=True)[1:]))
             output = command.run(silent)
             assert json.loads(json.dumps(output, allow_nan=False)).keys() == output.keys()
-            assert SAYS[type(command).__name__] in command.summarise(output)
+            is_offline = getattr(command, "suite", "") is None and hasattr(command, "ahead")
+            assert ("holding still" if is_offline else SAYS[type(command).__name__]) in command.summarise(output)
             assert getattr(command, "out", None) is None or command.out.exists()
             assert "token" not in output or digest(output["token"]) in read_members(command.tokens)
 

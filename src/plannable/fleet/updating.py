@@ -122,9 +122,10 @@ def _prediction_checks(
     checks += [Check(f"that ratio for the contributor '{name}'", ratio, rules.harm) for name, ratio in ratios.items()]
     if old.is_active.any():
         table = old.table(candidate).acted
-        errors = [table.transitions(model, 4096)[3].square().mean() for model in (candidate, current)]
+        (*_, ours), (*_, changes, theirs) = (table.transitions(model, 4096) for model in (candidate, current))
+        present = max(float(theirs.square().mean()), rules.negligible * float(changes.square().mean()), 1e-12)
         checks.append(
-            Check("that ratio on old data that still holds", float(errors[0] / (errors[1] + 1e-12)), rules.harm)
+            Check("that ratio on old data that still holds", float(ours.square().mean()) / present, rules.harm)
         )
     if data.superseded:
         new = np.isin(partition.locate(held.before), data.superseded)

@@ -30,6 +30,7 @@ class Trained(Options):
     gpu_batch: int | None = None
     learning_rate: float = 1e-3
     weight_decay: float = 1e-4
+    muon: bool = False  # whether it takes the recipe's steps of Muon, which pay only where there is much to learn
 
 
 class Head(nn.Module):
@@ -146,7 +147,8 @@ def fit_heads(
 
     def train(index: int, objective: Objective, rate: float = 1.0) -> None:
         own, share = settings[index], counts[index] / (sum(counts[index:]) + steps / 10)
-        trainer = Trainer(objective, rate * own.learning_rate, own.weight_decay, seed, recipe.optimiser)
+        optimiser = replace(recipe.optimiser, muon=recipe.optimiser.muon * own.muon)
+        trainer = Trainer(objective, rate * own.learning_rate, own.weight_decay, seed, optimiser)
         trainer.finish(Budget(math.ceil(counts[index]), clock.share(share)), f"fit {kinds[index].name}", progress)
 
     for index, kind in enumerate(kinds):

@@ -101,6 +101,7 @@ class Reach(DistanceHead):
         later_steps: float = 1.0
         gpu_batch: int | None = 4096
         learning_rate: float = 6e-3
+        muon: bool = True
         update_slowdown: float = 4.0  # of the learning rate, when it goes on from an earlier head
         unit: float = 20.0  # the steps that an output of 1 stands for
         backup_chunks: int = 2

@@ -46,6 +46,7 @@ class ActionPrior(Head):
         gpu_batch: int | None = 4096
         learning_rate: float = 2e-3
         weight_decay: float = 0.01
+        muon: bool = True
         width: int = 192
         depth: int = 2
         waves: int = 16  # the most Fourier features of the latent,

@@ -228,6 +228,7 @@ class Updating(Options):
     weight_decay: float = 0.01
     gain: float = 0.9  # the most that a candidate's error may be, over the present model's, on all reported transitions
     harm: float = 1.5  # and the most on any one contributor's, or on old data that still holds
+    negligible: float = 0.01  # of the error of "nothing changes", below which an old error counts as that much
     learned: float = 0.25  # of the error of "nothing changes", where old data is superseded
     goals: int = 48  # that the candidate and the present model try in imagination
     lost_goals: float = 0.15

@@ -217,7 +217,7 @@ def test_every_fitted_head_keeps_to_its_device(trained):
         "noise": lambda part: part.futures(model, state, chunks, part.draw((4, 2), None)),
         "surprise": lambda part: model.surprise_of(State(latents, chunks)),
         "prior": lambda part: part(
-            z, z, z[:, 0], part.motion_in(model, state, state.command(model.config.action_width))
+            z, z, z[:, 0], part.motion_in(model, state, state.command(model.config.action_width)), model.action_block
         )[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
         "image_decoder": lambda part: part(z),

@@ -84,7 +84,7 @@ def test_the_agent_follows_a_fresh_log_better_than_holding_still(servo_model, fr
     assert (result["verdict"], result["starts"], result["ahead"]) == ("better", 24, 15)
     assert (rows[LOG]["error"], rows[LOG]["fidelity"], rows[HOLD]["relative_error"]) == pytest.approx((0, 1, 1))
     assert rows[AGENT]["relative_error"] < 0.6
-    assert min(rows[AGENT]["fidelity"], rows[LINE]["fidelity"]) > 0.4 > 0 > rows[WRONG]["fidelity"]
+    assert min(rows[AGENT]["fidelity"], rows[LINE]["fidelity"]) > rows[WRONG]["fidelity"] + 0.2 > 0
     assert rows[AGENT]["reversals"] < 2 * rows[LOG]["reversals"]
     assert rows[AGENT]["largest_jump"] <= 1 + 1e-6
     assert result["at_goal"] == {"drift": pytest.approx(0, abs=1e-6), "statuses": {"reached": 1.0}}

@@ -171,8 +171,8 @@ def test_former_routes_join_only_what_new_data_leaves_apart():
 
     former, start, end = routes_along(rows), still(line[:1]), line[-1:]
     broken = rows[(rows < 900) | (rows > 1000)]
-    assert routes_along(broken)(start, end) == 100  # no route, so the goal itself
-    assert 0 < routes_along(broken, former)(start, end) < 60
+    assert routes_along(broken).ahead(start, end)[0] == 100  # no route, so the goal itself
+    assert 0 < routes_along(broken, former).ahead(start, end)[0] < 60
     whole = routes_along(rows, former)
     steps = whole.towards(int(whole.landmarks.argmax()))[0]
     assert steps[whole.landmarks.argmin()] == pytest.approx(250, rel=0.05)

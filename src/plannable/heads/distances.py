@@ -63,7 +63,7 @@ class DistanceHead(Head):
             model.config.latent,
             settings.hidden,
             settings.depth,
-            cls is Reach and model.config.predictor.history > 1,
+            cls is Reach and model.has_momentum,
             settings.waves,
         )
 

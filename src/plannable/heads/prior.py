@@ -52,6 +52,7 @@ class ActionPrior(Head):
         waves: int = 16  # the most Fourier features of the latent,
         frames_per_wave: int = 10_000  # since they help to learn few frames by heart
         smoother: int = 128  # its hidden width
+        braking: float = 3.0  # steps
         modes: int = 6
         least_spread: float = 0.1
         longest_gap: int = 100  # steps
@@ -102,7 +103,7 @@ class ActionPrior(Head):
             model.config.chunk,
             settings.width,
             settings.depth,
-            table.history > 1 and not model.codec.has_targets,
+            model.has_momentum,
             min(settings.waves, len(table) // settings.frames_per_wave),
             model.config.action_width * model.codec.has_targets,
         )
@@ -134,9 +135,19 @@ class ActionPrior(Head):
     def motion_in(self, model: LatentModel, state: State, last: Tensor) -> Tensor:
         return self.motion(model, state.summary, state.change, last, state.command(model.config.action_width, 2))
 
-    def forward(self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor) -> Mixture:
-        """Give the chunk that heads for a goal which is `steps` away."""
-        return self.mixtures(latents, goals, steps, motion)[0]
+    def forward(
+        self, latents: Latent, goals: Latent, steps: Float[Tensor, "*batch"], motion: Tensor, block: int
+    ) -> Mixture:
+        """Give the chunk that heads for a goal which is `steps` away.
+
+        Targets come to rest on arrival, although the log may never have.
+        """
+        weights, centres, scales = self.mixtures(latents, goals, steps.clamp_min(block), motion)[0]
+        if self.targets:
+            left = steps[..., None] - torch.arange(block, device=steps.device)
+            shares = (left / self.settings.braking).clamp(0, 1)[..., None].where(self.gearing > 0, 1)
+            centres = centres * shares.flatten(-2)[..., None, :]
+        return weights, centres, scales
 
     def mixtures(self, latents: Latent, goals: Latent, steps: Tensor, motion: Tensor) -> tuple[Mixture, Mixture | None]:
         """With targets, also give the network's own guess at their leads, now and after each step of the chunk."""

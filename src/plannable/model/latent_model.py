@@ -163,6 +163,11 @@ class LatentModel(nn.Module):
         return self.config.action_block
 
     @property
+    def has_momentum(self) -> bool:
+        """Whether the way to a goal depends on the present motion. A robot that follows targets can stop anywhere."""
+        return self.config.predictor.history > 1 and not self.codec.has_targets
+
+    @property
     def has_heavy_encoder(self) -> bool:
         return any(encoder.is_heavy for encoder in self.encoder.named.values())
 

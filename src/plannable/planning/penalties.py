@@ -152,7 +152,7 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     before, goal, chunks = state.path(imagined.expected)[:, :, :-1], imagined.goal, imagined.candidates
     block, width, settings = model.action_block, model.config.action_width, model.recipe.planning
     elapsed = block * torch.arange(before.shape[2], device=goal.device)
-    steps = (steps_allowed(model, state, goal)[:, None, None] - elapsed).clamp_min(block)
+    steps = steps_allowed(model, state, goal)[:, None, None] - elapsed
     changes = join_time(state.change[:, None, None], before.diff(dim=2))
     last = imagined.limits[0] if imagined.limits else state.command(width)
     known = torch.stack([state.command(width, 2), last], 1)[:, None]
@@ -160,7 +160,7 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     motion = prior.motion(model, before, changes, commands[:, :, 1:-1:block], commands[:, :, :-2:block])
     chunks = model.codec.to_changes(chunks, last[:, None])
     misfit = prior.misfit(
-        prior(before, goal[:, None, None], steps.expand(before.shape[:3]), motion), chunks, excess=True
+        prior(before, goal[:, None, None], steps.expand(before.shape[:3]), motion, block), chunks, excess=True
     )
     return weight * (1 if model.codec.has_targets else reach.directness**settings.directness_power) * misfit.mean(-1)
 

@@ -126,7 +126,7 @@ def propose(
     chunks, latents = [], []
     for time in range(horizon):
         motion = prior.motion_in(model, state, last)
-        weights, means, spreads = prior(state.summary, goal, steps.clamp_min(codec.block), motion)
+        weights, means, spreads = prior(state.summary, goal, steps, motion, codec.block)
         gumbel = -torch.empty_like(weights).exponential_(generator=generator).log()
         mode = (weights + free * gumbel).argmax(-1)[..., None, None]
         mean, spread = (x.take_along_dim(mode, -2).reshape(*steps.shape, codec.block, -1) for x in (means, spreads))

@@ -25,7 +25,7 @@ class ProgressWatch:
 
     def __init__(self, count: int, settings: Safety) -> None:
         self._settings = settings
-        self._remaining, self._gap = Record(count, settings.progress), Record(count, settings.progress)
+        self._remaining, self._gap = Record(count, settings.progress), Record(count, settings.closing)
         self.is_reached, self.is_stuck = np.zeros((2, count), bool)
         self.drifts = np.zeros(count, bool)  # whether a hold has failed to keep it at the goal
         self._latest = np.zeros(count)

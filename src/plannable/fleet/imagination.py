@@ -10,12 +10,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
+from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
 from plannable.heads.prior import ActionPrior
 from plannable.model.dynamics import State
 from plannable.model.recipe import MAX_CHUNKS
 from plannable.model.trainer import Losses, Objective, Trainer
-from plannable.planning.penalties import as_guess, steps_allowed
+from plannable.planning.penalties import as_guess
 from plannable.planning.sampling import CEM
 from plannable.planning.strategies import Planning, Strategy
 from plannable.policy.local import LocalPolicy, limits_in
@@ -141,7 +142,7 @@ def practise(
         chunks = teacher.search(state, goal)[0][:, :1]
         *_, info = env.step(model.codec.to_raw(chunks))
         taught, idle = torch.from_numpy(~idle & (info["stop"] != "uncertain")), info["_stop"]
-        needed = steps_allowed(model, state, goal)
+        needed = model.heads[Reach](state.summary, goal, state.change)
         limits = limits_in(model, state)
         last = limits[0] if limits else state.command(model.config.action_width)
         motion, chunks = model.heads[ActionPrior].motion_in(model, state, last), as_guess(model, chunks, limits)

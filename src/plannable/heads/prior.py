@@ -31,8 +31,8 @@ class ActionPrior(Head):
     """A mixture density network (Bishop, 1994) gives the next normalised chunk, with targets as changes.
 
     It is never told of the last actions, since it would learn to go on with them whatever the goal (Wen et al., 2020).
-    It says where the targets should be, now and through the chunk. A second, small network knows nothing of the state
-    or the goal, and joins that onto how the targets really move, as smoothly as the data did.
+    So of targets it says where they should be, now and through the chunk. A second, small network knows nothing of
+    the state or the goal, and joins that onto how they really move, as smoothly as the data did.
     """
 
     name = "prior"
@@ -52,6 +52,7 @@ class ActionPrior(Head):
         waves: int = 16  # the most Fourier features of the latent,
         frames_per_wave: int = 10_000  # since they help to learn few frames by heart
         smoother: int = 128  # its hidden width
+        pace: float = 25.0  # Targets move as they did in the data so many steps before a goal.
         braking: float = 3.0  # steps
         modes: int = 6
         least_spread: float = 0.1
@@ -71,6 +72,7 @@ class ActionPrior(Head):
         sees_motion: bool = False,
         waves: int = 0,
         targets: int = 0,
+        shift: float = 0.0,
     ) -> None:
         super().__init__(
             settings,
@@ -81,6 +83,7 @@ class ActionPrior(Head):
             sees_motion=sees_motion,
             waves=waves,
             targets=targets,
+            shift=shift,
         )
         self.sees_motion, self.waves = sees_motion, Waves(latent, waves)
         self.hidden = ResidualMLP(
@@ -112,8 +115,13 @@ class ActionPrior(Head):
             units = step.index_copy(0, leads.followed, step[leads.followed] * leads.gain * leads.scale)
             head.gearing = units.reciprocal().where(step > 0, 0)
         head = copy.deepcopy(fitting.previous.get(cls) or head).requires_grad_()
-        fitting.train(objective := PriorObjective(head, model, table, fitting.held))
-        head.figures = {"prior_shift": float(objective.shift)}
+        objective = PriorObjective(head, model, table, fitting.held)
+        if cls in fitting.previous:  # An update holds out episodes that this head has seen.
+            objective.shift.fill_(fitting.previous[cls].shape["shift"])
+            objective.adapts = False
+        fitting.train(objective)
+        head.shape["shift"] = float(objective.shift)
+        head.figures = {"prior_shift": head.shape["shift"]}
         return head
 
     def hot_layers(self) -> nn.Module:
@@ -140,9 +148,11 @@ class ActionPrior(Head):
     ) -> Mixture:
         """Give the chunk that heads for a goal which is `steps` away.
 
-        Targets come to rest on arrival, although the log may never have.
+        Targets keep one pace whatever the `steps`, since a few episodes give too rough an estimate of those. They come
+        to rest on arrival, although the log may never have.
         """
-        weights, centres, scales = self.mixtures(latents, goals, steps.clamp_min(block), motion)[0]
+        allowed = torch.full_like(steps, self.settings.pace) if self.targets else steps.clamp_min(block)
+        weights, centres, scales = self.mixtures(latents, goals, allowed, motion)[0]
         if self.targets:
             left = steps[..., None] - torch.arange(block, device=steps.device)
             shares = (left / self.settings.braking).clamp(0, 1)[..., None].where(self.gearing > 0, 1)
@@ -154,7 +164,9 @@ class ActionPrior(Head):
         latents, goals, motion = (x.expand(*steps.shape, -1) for x in (latents, goals, motion))
         motion, commands = motion.tensor_split([motion.shape[-1] - 2 * self.targets], -1)
         steps, chunk = steps.clamp(1, self.settings.longest_gap), self.shape["chunk"]
-        time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
+        time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)[
+            ..., : 0 if self.targets else 3
+        ]
         outputs = self.hidden(torch.cat([self.waves(latents), goals, goals - latents, time, motion], -1)).float()
         outputs = outputs.unflatten(-1, (self.settings.modes, -1))
         weights, centres = outputs[..., 0].log_softmax(-1), outputs[..., 1 : 1 + chunk + self.targets]
@@ -204,13 +216,15 @@ class PriorObjective(GoalObjective):
         self.held, self.motion = held, partial(head.motion, model)
         self.starts = {each: each.acted_starts(1) for each in (table, held)}
         self.spreads = table.latents[:: len(table) // 10_000 + 1].std(0)
-        self.shift = self.spreads.new_zeros(())
+        self.shift, self.adapts = self.spreads.new_zeros(()), True
         self.untrained = self._measured(held, 0).mean()
 
     def forward(self) -> Losses:
         return {"likelihood": self._misfits(self.table, self.shift).mean()}
 
     def pause(self) -> None:
+        if not self.adapts:
+            return
         seen, unseen = self._measured(self.table, self.shift), self._measured(self.held, 0)
         lag = unseen.mean() - seen.mean() - self.settings.overfit * (self.untrained - unseen.mean()).relu()
         error = ((unseen.var() + seen.var()) / self.batch + 1e-12).sqrt()

@@ -129,6 +129,8 @@ class Training(Options):
     refine_chunks: int = 5
     refine_share: float = 0.35  # of the time that is left, under a time limit
     refine_rate: float = 1e-3
+    fill_steps: int = 800  # the most that the filler takes on frozen features,
+    fill_frames: int = 8000  # of so many frames
     checks: int = 10  # held-out measurements after the one at step 0, and twice as many under a time limit
     overfit_rise: float = 1.15  # A timed run ends early at this held-out error over its lowest,
     overfit_gap: float = 4.0  # if that is also so many times the training error.
@@ -182,7 +184,6 @@ class Search(Options):
     strategies: Mapping[str, Settings] = field(default_factory=STRATEGIES.copy)  # each of a "search", by default CEM
     proposal_noise: float = 0.75  # of a mode's own deviation
     directness_power: float = 6.0  # Implausibility counts for the directness of the data, to this power.
-    logged_pace: float = 0.75  # Absolute targets move at the shortest way's pace at 0, and at the log's at 1.
     careful_iterations: int = 2  # The second search, which follows a refused plan, is no larger than this.
     careful_samples: int = 64
     mild: float = 10.0  # A plan whose OOD score is below this stands,

@@ -133,13 +133,6 @@ def hazard(model: WorldModel, imagined: Imagined) -> Costs:
     return model.action_block * model.heads[Noise].hazard(before, imagined.candidates, model.recipe.planning).sum(-1)
 
 
-def steps_allowed(model: WorldModel, state: State, goal: Tensor) -> Float[Tensor, "*batch"]:
-    """Give the time that the prior is asked to take: the shortest, or for absolute targets nearer the log's."""
-    reach = model.heads[Reach]
-    pace = max(reach.directness, 0.2) ** model.recipe.planning.logged_pace if model.codec.has_targets else 1
-    return reach(state.summary, goal, state.change) / pace
-
-
 def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Costs:
     """Charge for actions that the data would not have taken, since a search finds the model's errors there.
 
@@ -152,7 +145,7 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     before, goal, chunks = state.path(imagined.expected)[:, :, :-1], imagined.goal, imagined.candidates
     block, width, settings = model.action_block, model.config.action_width, model.recipe.planning
     elapsed = block * torch.arange(before.shape[2], device=goal.device)
-    steps = steps_allowed(model, state, goal)[:, None, None] - elapsed
+    steps = reach(state.summary, goal, state.change)[:, None, None] - elapsed
     changes = join_time(state.change[:, None, None], before.diff(dim=2))
     last = imagined.limits[0] if imagined.limits else state.command(width)
     known = torch.stack([state.command(width, 2), last], 1)[:, None]

@@ -24,7 +24,6 @@ from plannable.planning.penalties import (
     imprecision,
     infeasibility,
     search_bounds,
-    steps_allowed,
 )
 from plannable.planning.problem import Candidates, Planner, Plans, one_hot_of
 from plannable.planning.sampling import CEM, ICEM, MPPI
@@ -120,7 +119,7 @@ def propose(
     samples, horizon = strategy.proposals + (former is not None), strategy.horizon
     free = (torch.arange(samples, device=goal.device) > 0)[:, None]
     slack = torch.linspace(1, strategy.patience, samples, device=goal.device)
-    steps = steps_allowed(model, state, goal) * slack
+    steps = model.heads[Reach](state.summary, goal, state.change) * slack
     low, high = bounds or search_bounds(model)
     last = limits[0][:, None] if limits else state.command(len(low))
     chunks, latents = [], []

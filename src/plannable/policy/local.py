@@ -5,7 +5,8 @@ does it pay for a second, short search that checks every candidate.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -152,6 +153,9 @@ class LocalPolicy:
             running, constraint, torch.tensor(self.limits.is_absolute, device=device), rest
         )
         self._bounds = search_bounds(model, tried_only=self._checks)
+        # Most of a small model's decision is the overhead of calls, which this mode cuts. Others may need autograd.
+        is_plain = is_fast and device.type == "cpu" and not (self._has_users_cost or constraint)
+        self._mode: Callable[[], Any] = torch.inference_mode if is_plain else nullcontext
         self.generator = torch.Generator(device).manual_seed(seed)
         self._encoder = None if model.is_wrapped else graphed(lambda *inputs: (running.encoder(*inputs),), device)
         # A user's code may wait for the device, which a CUDA graph cannot.
@@ -204,9 +208,10 @@ class LocalPolicy:
         told = self.limits.at_rest({}, count) if last_action is None else np.reshape(last_action, (count, width))
         last = estimated(model, told, start)
         limits = self.limits.tightened(None if max_change is None else np.reshape(max_change, (-1, width)))
-        plans, statuses, own, remaining = self.search(
-            start, target, guess, committed is None, normalised(model, limits, last), task
-        )
+        with nullcontext() if task else self._mode():
+            plans, statuses, own, remaining = self.search(
+                start, target, guess, committed is None, normalised(model, limits, last), task
+            )
         is_unproven = self._cautious and model.is_doubtful
         is_guessed = (np.isnan(told) & [x.sensor is not None for x in limits.dimensions]).any(1)
         statuses[(statuses == "ok") & ((strays > 1) | is_unproven | is_guessed)] = "uncertain"

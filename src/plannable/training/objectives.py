@@ -8,7 +8,7 @@ from scipy.fft import dct
 from torch import Tensor, nn
 
 from plannable.model.dynamics import Predictor
-from plannable.model.encoders.base import Encoder, Window, some_of
+from plannable.model.encoders.base import Encoder, ObservationEncoder, Window, some_of
 from plannable.model.latent_model import LatentModel
 from plannable.model.layers import ResidualMLP, mlp
 from plannable.model.metrics import straightness
@@ -259,6 +259,20 @@ def variance_covariance(
     variance = covariance.diagonal(dim1=1, dim2=2)
     off_diagonal = covariance.square().sum((1, 2)) - variance.square().sum(1)
     return F.relu(1 - (variance + 1e-4).sqrt()).mean(), off_diagonal.mean() / latents.shape[-1]
+
+
+class FillObjective(Objective):
+    """Trains the filler alone, so that frozen features with some left out give the latent that all of them give."""
+
+    def __init__(self, encoder: ObservationEncoder, features: Float[Tensor, "n features"], batch: int) -> None:
+        super().__init__()
+        self.filler, self.fuse, self.features = encoder.filler, encoder.fuse, features
+        self.latents = encoder.fuse(features, None).detach()
+        self.present = features.new_ones(batch, len(encoder.named), dtype=torch.bool)
+
+    def forward(self) -> Losses:
+        rows = torch.randint(len(self.features), self.present.shape[:1], device=self.features.device)
+        return {"fill": _distance(self.fuse(self.features[rows], some_of(self.present)), self.latents[rows])}
 
 
 class RolloutObjective(Objective):

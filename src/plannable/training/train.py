@@ -25,9 +25,10 @@ from plannable.model.encoders.base import chosen
 from plannable.model.encoders.sensors import SensorEncoder
 from plannable.model.latent_model import ActionCodec
 from plannable.model.recipe import ENCODERS, ModelConfig, Recipe, Settings
+from plannable.model.table import prepared_rows
 from plannable.model.trainer import Trainer
 from plannable.runtime import ranks
-from plannable.runtime.devices import compiled
+from plannable.runtime.devices import autocast, compiled
 from plannable.runtime.errors import require
 from plannable.runtime.files import MODEL, StrPath, check_free, exclusive, staged_folder
 from plannable.runtime.progress import Budget, Clock, Progress, silent
@@ -35,7 +36,7 @@ from plannable.training.batches import WindowBatches, Windows, gather, prepared
 from plannable.training.config import FitConfig, TrainConfig
 from plannable.training.fit import default_steps, encode_tables, fit_model, judge
 from plannable.training.monitor import Overfitting, Workspace, check_health, error_with_history, recalibrate, spot_check
-from plannable.training.objectives import OBJECTIVES, RolloutObjective, with_workable_objective
+from plannable.training.objectives import OBJECTIVES, FillObjective, RolloutObjective, with_workable_objective
 from plannable.world import checkpoint
 from plannable.world.world_model import WorldModel
 
@@ -245,6 +246,7 @@ class Job:
         recalibrate(model, map(self.batches, range(min(32, steps // 20 + 2))))
         for name, encoder in model.encoder.named.items():
             encoder.calibrate(*(partial(self._sample, part, name) for part in (self.train, self.held)))
+        self._refine_filler(Budget(min(steps, self.settings.fill_steps), clock.share(0.08)))
         train, held = encode_tables(model, self.train, self.held, config, clock, self.progress)
         if self.settings.history_pays is not None:
             model.record["history_gain"] = share = error_with_history(model, held)
@@ -270,6 +272,23 @@ class Job:
         fit_model(model, train, held, replace(config, steps=steps), clock, self.progress)
         if not self.train.is_active.any():
             model.action_codec = None
+
+    def _refine_filler(self, budget: Budget) -> None:
+        """Features that are nearly right can still give another latent."""
+        model, encoder = self.model, self.model.encoder
+        if encoder.filler is None or not len(whole := reduce(_holders, encoder.named, self.train)):
+            return
+        rows = np.random.default_rng(0).permutation(whole.at_most(1_000_000).rows())[: self.settings.fill_frames]
+        with torch.no_grad(), autocast(model.device):
+            blocks = np.array_split(rows, len(rows) // 128 + 1)
+            features = torch.cat([encoder.features(*prepared_rows(model, whole, x)).float() for x in blocks])
+        encoder.requires_grad_(False)
+        encoder.filler.requires_grad_()
+        objective = FillObjective(encoder, features, self.settings.refine_batch or 2 * self.settings.batch)
+        rate, decay = self.settings.learning_rate, self.settings.weight_decay
+        Trainer(objective, rate, decay, self.config.seed, model.recipe.optimiser).finish(
+            budget, "refine filler", self.progress
+        )
 
     def _measure(self, losses: dict[str, float]) -> dict[str, Any]:
         recalibrate(self.model, map(self.batches, range(2)))

@@ -164,9 +164,7 @@ class ActionPrior(Head):
         latents, goals, motion = (x.expand(*steps.shape, -1) for x in (latents, goals, motion))
         motion, commands = motion.tensor_split([motion.shape[-1] - 2 * self.targets], -1)
         steps, chunk = steps.clamp(1, self.settings.longest_gap), self.shape["chunk"]
-        time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)[
-            ..., : 0 if self.targets else 3
-        ]
+        time = torch.stack([steps / 25 - 2, steps.log() - 3, 5 / steps.clamp_min(2)], -1)
         outputs = self.hidden(torch.cat([self.waves(latents), goals, goals - latents, time, motion], -1)).float()
         outputs = outputs.unflatten(-1, (self.settings.modes, -1))
         weights, centres = outputs[..., 0].log_softmax(-1), outputs[..., 1 : 1 + chunk + self.targets]

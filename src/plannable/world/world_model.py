@@ -263,15 +263,15 @@ class WorldModel(LatentModel):
 
     @torch.no_grad()
     def doubt(self, observation: Observation) -> dict[str, Float[np.ndarray, "*batch"]]:
-        """Score each modality of an observation by itself. Above 1, it is unlike what the model has seen."""
+        """Score each modality by itself, where it can be. Above 1, it is unlike what the model has seen."""
         seen, batch = self.inputs.checked(observation)
         scores = {}
         for name, values in seen.items():
             if (encoder := self.encoder.named[name]).notices_novelty:
                 novelty = encoder.with_novelty(encoder.prepare(as_tensor(values, name)).to(self.device))[1]
                 scores[name] = torch.as_tensor(novelty).cpu().numpy() / DOUBTFUL
-            else:
-                scores[name] = self.schema.fields.get(name, Field()).excess(values) / self.recipe.safety.beyond
+            elif (field := self.schema.fields.get(name, Field())).low:
+                scores[name] = field.excess(values) / self.recipe.safety.beyond
         return {name: x.reshape(batch) for name, x in scores.items()}
 
     def trace(self, state: State, chunks: Chunks, observed: bool = True) -> Trace:

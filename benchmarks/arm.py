@@ -5,6 +5,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -62,10 +63,10 @@ def faults(model: Path, data: Path, starts: int = 200, ahead: int = 45):
             row(f"{name}: {fault}", flagged(seen, pair[1]), flagged(pair[0], goal))
 
 
-def collect(out: Path, episodes: int = 150):
+def collect(out: Path, episodes: int = 150, seed: int = 0):
     """Log demonstrations of `servo_cube`."""
-    world, rng = ServoCube(), np.random.default_rng(0)
-    logged = zip(*play(world, None, world.episode_steps, 0, (0, episodes)), strict=True)
+    world, rng = ServoCube(), np.random.default_rng(seed)
+    logged = zip(*play(world, None, world.episode_steps, seed, (0, episodes)), strict=True)
     plannable.write_dataset((plannable.Episode(world.observe(x, 64, rng), a, x[:, :-1]) for x, a in logged), out)
 
 
@@ -110,14 +111,44 @@ def servo(model: Path, goals: int = 100, seed: int = REPORTED_SEED, rate: float 
             row(type(agent).__name__, runner.rate(reached), f"{largest:.6f}", failures)
 
 
-def ranking(models: tuple[Path, ...], data: Path, goals: int = 100, starts: int = 100, seed: int = REPORTED_SEED):
+def last_statuses(agent, suite):
+    """Drive all arms at once. Give the successes and the last statuses."""
+    statuses = np.full(len(suite), "idle", "U10")
+
+    def watching(runs):
+        act = runner.observing(agent)(runs)
+
+        def watched(live):
+            actions = act(live)
+            statuses[live] = agent.status
+            return actions
+
+        return watched
+
+    return runner.run(suite, watching).success, statuses
+
+
+LESSER = ((150, 50), (150, 150), (150, 400), (50, 150), (50, 400), (15, 150), (15, 400))  # episodes and steps
+UNUSED = ("heads.trm=null", "heads.task=null", "heads.image_decoder=null")
+
+
+def lesser(data: Path, folder: Path):
+    """Train models on less of the data and for less time, for `ranking`."""
+    for episodes, steps in LESSER:
+        if not (some := folder / f"data-{episodes}").exists():
+            plannable.write_dataset(islice(plannable.open_dataset(data), episodes), some, quiet=True)
+        config = plannable.TrainConfig(steps=steps, settings=UNUSED)
+        plannable.train(some, folder / f"model-{episodes}-{steps}", config, resume=True)
+
+
+def ranking(models: tuple[Path, ...], data: Path, goals: int = 60, starts: int = 100, seed: int = REPORTED_SEED):
     """Set each model's offline score, on `data` that none of them saw, against its success in closed loop."""
     suite, scores, rates, failures = go50(goals, seed), [], [], []
     header("Model", "Verdict", "Score", "go50", "Failures that end in “ok”")
     for path in models:
-        agent = plannable.Agent.load(path)
+        agent = plannable.Agent.load(path, device="cpu")
         offline = plannable.evaluate_offline(agent.model, data, goals=starts, controls=False).summary
-        reached, statuses, _ = attempts(agent, agent.model, suite)
+        reached, statuses = last_statuses(agent, suite)
         scores.append(offline["score"]), rates.append(reached.mean()), failures.extend(statuses[~reached])
         unflagged = f"{(statuses[~reached] == 'ok').sum()} of {(~reached).sum()}"
         row(path.name, offline["verdict"], f"{scores[-1]:.3f}", runner.rate(reached), unflagged)
@@ -130,4 +161,4 @@ def ranking(models: tuple[Path, ...], data: Path, goals: int = 100, starts: int 
 if __name__ == "__main__":
     keep_freed_memory()
     print(hardware())
-    tyro.extras.subcommand_cli_from_dict({x.__name__: x for x in (log, faults, collect, servo, ranking)})
+    tyro.extras.subcommand_cli_from_dict({x.__name__: x for x in (log, faults, collect, servo, lesser, ranking)})

@@ -152,7 +152,7 @@ def test_an_arm_that_gets_nowhere_is_stuck(servo_model, rng):
 
 @servo
 def test_the_report_of_a_robot_leads_with_its_verdict(servo_model, token_audit, monkeypatch, tmp_path, viewed):
-    monkeypatch.setattr("plannable.audit.offline.STARTS", 8)
+    monkeypatch.setattr("plannable.audit.offline.STARTS", 24)
     audit = plannable.run_audit(servo_model, servo_model.with_name("data"))
     plannable.write_audit(audit, tmp_path / "report.html")
     text = (tmp_path / "report.html").read_text()

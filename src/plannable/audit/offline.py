@@ -3,7 +3,7 @@
 from functools import partial
 
 from plannable.audit.case import Case, Finding, Verdict, skipped
-from plannable.evaluation.offline import compare, obstacle
+from plannable.evaluation.offline import FEWEST_STARTS, compare, obstacle
 from plannable.evaluation.verdict import AGENT, LOG, PICTURE, WRONG, sentences
 from plannable.heads.uncertainty import Uncertainty
 from plannable.model.table import affordable
@@ -22,7 +22,7 @@ def check_offline(case: Case) -> Finding:
         return skipped("offline", "The model is not fitted, so it has no agent of its own.")
     if cause := obstacle(model, unseen):
         return skipped("offline", cause, "Add episodes that the model was not trained on.")
-    comparison = compare(model, unseen, affordable(model, STARTS), seed=case.seed, cost=case.cost)
+    comparison = compare(model, unseen, max(FEWEST_STARTS, affordable(model, STARTS)), seed=case.seed, cost=case.cost)
     summary, rows = comparison.summary, comparison.summary["rows"]
     figures = {"fidelity": summary["score"], **summary}
     finding = partial(Finding, "offline", figures=figures, plots={"comparison": comparison})

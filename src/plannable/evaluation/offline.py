@@ -33,6 +33,7 @@ from plannable.world.world_model import WorldModel
 
 SECONDS_AHEAD, STEPS_AHEAD = 1.5, 45  # The steps are for data with no clock.
 MOST_STEPS, MOST_STARTS, STARTS_AT_ONCE, STARTS_PER_RESTING = 1000, 10_000, 128, 12
+FEWEST_STARTS = 8  # that can support a verdict
 Paths = Float[np.ndarray, "starts steps+1 action"]
 """Targets, or the running sums of other commands, which begin with those in force before the start."""
 
@@ -96,10 +97,13 @@ class Comparison:
     def to_json(self, chosen: Any = slice(None)) -> dict[str, Any]:
         rows = {name: self.figures(name, chosen) for name in self.paths}
         own = rows[AGENT]
-        wins = (own["relative_error"] < 1) + (own["fidelity"] > 0)
+        is_ahead = own["relative_error_interval"][1] < 1 and own["fidelity_interval"][0] > 0
+        is_behind = own["relative_error"] >= 1 and own["fidelity"] <= 0
+        verdict = (
+            "mixed" if len(self.steps) < FEWEST_STARTS else "better" if is_ahead else "worse" if is_behind else "mixed"
+        )
         # Other actions need not add up to where a robot is, and a log of them seldom takes the direct way.
-        is_decidable = self.limits.is_absolute[chosen].any()
-        verdict = "better" if wins == 2 else ("worse", "mixed")[wins] if is_decidable else "undecidable"
+        verdict = verdict if verdict == "better" or self.limits.is_absolute[chosen].any() else "undecidable"
         drift = np.abs(self.resting - self.resting[:, :1])[..., chosen].max()
         return {
             "verdict": verdict,

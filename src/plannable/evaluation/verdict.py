@@ -8,7 +8,7 @@ AGENT, PICTURE, WRONG = "agent", "agent, picture as goal", "agent, wrong goal"
 HOLD, LINE, LOG = "holding still", "straight line", "log"
 VERDICTS = {
     "better": "The agent beats holding still.",
-    "mixed": "The agent beats holding still on only one of two counts.",
+    "mixed": "The agent has not clearly beaten holding still, both in its first chunk and over its whole path.",
     "worse": "The agent is no better than holding still. Do not run it on a robot.",
     "undecidable": "The log cannot judge this agent, since its actions are no targets and need not go the direct way.",
 }

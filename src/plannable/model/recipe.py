@@ -149,7 +149,7 @@ class FitSize(Options):
     imagined_chunks: int = 3  # Heads also train on predictions from up to so many chunks before,
     imagined_windows: int = 30_000  # in so many windows.
     judged_starts: int = 32  # at which the agent is compared with the log,
-    steps_per_start: int = 100  # and no more than one for so many steps of fitting
+    steps_per_start: int = 70  # and no more than one for so many steps of fitting
     worse: float = 0.25  # of "nothing changes". Data on which the error doubles, and rises so much, is another world's
 
 
@@ -159,10 +159,11 @@ STRATEGIES: dict[str, Settings] = {
         iterations=2,
         elites=6,
         survivors=1,
-        horizon=5,
-        spread=0.3,
+        horizon=6,
+        spread=0.6,
+        scales=True,
         proposals=48,
-        patience=3.0,
+        patience=2.5,
         trust=64.0,
         precision=1.0,
         checked=2,

@@ -32,6 +32,7 @@ class Problem:
     discrete: bool = False  # each action is then one-hot
     rows: int = 4096  # candidates that are rolled out at once, which bounds memory
     penalty: Callable[[tuple[Tensor, ...], Candidates, Latents], Costs] | None = None  # added to the cost
+    unit: Float[Tensor, "problems 1 1 1"] | float = 1.0  # of a sampling planner's first deviation
 
     @property
     def bounds(self) -> tuple[Float[Tensor, "chunk"], Float[Tensor, "chunk"]]:

@@ -53,7 +53,7 @@ class SamplingPlanner:
     def plan(self, problem: Problem, generator: torch.Generator | None = None, guess: Tensor | None = None) -> Plan:
         low, high = problem.bounds
         mean = problem.first_guess(self.horizon, guess)[:, None]
-        std, elites = torch.full_like(mean, self.spread), mean[:, :0]
+        std, elites = torch.full_like(mean, self.spread) * problem.unit, mean[:, :0]
         for _ in range(self.iterations):
             shape = (len(mean), self.samples, self.horizon, problem.block, len(problem.low))
             noise = self.colour(torch.randn(shape, generator=generator, device=mean.device))

@@ -42,6 +42,7 @@ class Strategy:
     avoids_leaps: bool = False  # penalise infeasible transitions
     patience: float = 2.5  # the horizon slack: the longest time that a proposal allows, over what `reach` needs
     adapts: bool = False  # take routes where they know better than `reach`, and go round noisy places
+    scales: bool = False  # take the deviation among the proposals as the unit of the search's spread
     trust: float = 0.0  # the steps that a nat of implausibility costs, for each value of a chunk
     precision: float = 0.0  # the chunks that it costs to stay a chunk or more from the goal in latent distance
     checked: int = MAX_CHUNKS  # the first chunks of a plan, which have to be in distribution

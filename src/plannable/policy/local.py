@@ -7,6 +7,7 @@ does it pay for a second, short search that checks every candidate.
 import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -279,6 +280,8 @@ class LocalPolicy:
             former = plans if planner else None
             drawn, paths = propose(model, state, goal, strategy, self.generator, limits, former, self._bounds)
             plans = problem.best(drawn, None if limits or risk else paths)
+            if strategy.scales and not problem.discrete:
+                problem = replace(problem, unit=drawn[:, :, :1].std(1, keepdim=True).mean(-1, keepdim=True))
         plans = planner.plan(problem, self.generator, plans).actions if planner else plans
         plans = as_commands(model, plans[:, None], limits)[:, 0]
         plans = self._preferred(state, goal, cost, first, plans) if careful else plans

@@ -7,7 +7,7 @@ import torch
 
 from plannable.data.corpus import Corpus, Data
 from plannable.data.schema import Schema
-from plannable.evaluation.offline import compare, obstacle
+from plannable.evaluation.offline import FEWEST_STARTS, compare, obstacle
 from plannable.heads.base import fit_heads, spelt_out
 from plannable.model.table import LatentTable, affordable, encoding_work
 from plannable.planning.strategies import make_strategy
@@ -85,8 +85,9 @@ def judge(model: WorldModel, corpus: Corpus, progress: Progress) -> None:
     """Record how its agent compares with the log, in the episodes that it was not trained on."""
     model.record.pop("offline", None)
     unseen, size = corpus.seen_in(model.record)[1], model.recipe.fitting
-    starts = affordable(model, min(size.judged_starts, model.record["fit_steps"] // size.steps_per_start))
-    if starts and not obstacle(model, unseen):
+    starts = min(size.judged_starts, model.record["fit_steps"] // size.steps_per_start)
+    if starts >= FEWEST_STARTS and not obstacle(model, unseen):
+        starts = max(FEWEST_STARTS, affordable(model, starts))
         model.record["offline"] = compare(model, unseen, starts, controls=False, progress=progress).summary
 
 

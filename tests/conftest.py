@@ -41,7 +41,7 @@ def room_data(tmp_path_factory):
 def room_model(room_data):
     """The folder of a model that is good enough to plan with."""
     out = room_data.path.with_name("model")
-    config = plannable.TrainConfig(steps=500, settings=("training.refine=1.2", "heads.image_decoder.steps=0.2"))
+    config = plannable.TrainConfig(steps=500, settings=("heads.image_decoder.steps=0.35",))
     plannable.train(room_data, out, config, device="cpu")
     return out
 

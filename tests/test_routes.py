@@ -117,9 +117,7 @@ def test_with_little_data_the_default_beats_a_free_search(room_data, tmp_path):
     model = plannable.train(
         data,
         tmp_path / "model",
-        plannable.TrainConfig(
-            steps=300, settings=("training.refine=1", "heads.trm=null", "heads.task=null", "heads.image_decoder=null")
-        ),
+        plannable.TrainConfig(steps=300, settings=("heads.trm=null", "heads.task=null", "heads.image_decoder=null")),
         device="cpu",
     )
     default, free = (plannable.evaluate(model, "tworoom", "detour", planner=x, goals=40).success for x in (None, "cem"))
@@ -148,7 +146,7 @@ def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
         data,
         tmp_path / "model",
         plannable.TrainConfig(
-            steps=500, batch=64, settings=("fitting.per_training_step=2", "heads.trm=null", "training.refine=0.7")
+            steps=350, batch=64, settings=("fitting.per_training_step=2", "heads.trm=null", "training.refine=0.7")
         ),
         device="cpu",
     )

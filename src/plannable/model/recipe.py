@@ -213,8 +213,8 @@ class Safety(Options):
     exactly: float = 0.03  # of the goal's squared radius, within which it is reached at once
     settling: int = 3  # decisions within that radius and with no progress, after which it is reached too
     patience: int = 6  # decisions with no progress, after which an agent is stuck
-    progress: float = 0.05  # the share by which what remains has to fall below its least so far,
-    closing: float = 0.2  # and within the goal's radius, the squared distance
+    progress: tuple[float, float] = (0.3, 10.0)  # What remains has to fall by this share or by so many steps,
+    closing: float = 0.2  # and within the goal's radius, the squared distance by this share.
 
 
 class Updating(Options):

@@ -7,13 +7,14 @@ from plannable.model.recipe import Safety
 
 
 class Record:
-    """Counts the decisions since a figure last fell clearly below its least so far."""
+    """Counts the decisions since a figure last fell clearly below its least so far: by a `share`, or by `enough`."""
 
-    def __init__(self, count: int, share: float) -> None:
-        self.least, self.age, self._share = np.full(count, np.inf), np.zeros(count, int), share
+    def __init__(self, count: int, share: float, enough: float = np.inf) -> None:
+        self.least, self.age = np.full(count, np.nan), np.zeros(count, int)
+        self._share, self._enough = share, enough
 
     def see(self, values: Float[np.ndarray, "n"], forgets: Bool[np.ndarray, "n"]) -> None:
-        is_lower = forgets | ~(values >= (1 - self._share) * self.least)
+        is_lower = forgets | ~(values >= self.least - np.minimum(self._share * self.least, self._enough))
         self.least, self.age = np.where(is_lower, values, self.least), np.where(is_lower, 0, self.age + 1)
 
     def narrow(self, keep: Bool[np.ndarray, "n"]) -> None:
@@ -25,7 +26,7 @@ class ProgressWatch:
 
     def __init__(self, count: int, settings: Safety) -> None:
         self._settings = settings
-        self._remaining, self._gap = Record(count, settings.progress), Record(count, settings.closing)
+        self._remaining, self._gap = Record(count, *settings.progress), Record(count, settings.closing)
         self.is_reached, self.is_stuck = np.zeros((2, count), bool)
         self.drifts = np.zeros(count, bool)  # whether a hold has failed to keep it at the goal
         self._latest = np.zeros(count)

@@ -127,10 +127,11 @@ PRESETS: dict[str, Settings] = {  # as changes to the default recipe
     "small": {
         "model": {"exact_sensors": True, "predictor": {"history": 2, "depth": 3, "waves": 32}},
         "optimiser": {"muon": 0.3},
+        "fitting": {"per_training_step": 2.5},
         "training": {
             **{"objective": "control", "weights": {"sigreg": 0.0, **CONTROL_WEIGHTS}, "learning_rate": 4e-3},
             **{"cpu_batch": 32, "shift": 2, "longest_gap": 100, "history_pays": 0.7, "later_stages": (0.55, 0.7)},
-            **{"refine": 1.5, "refine_batch": 256, "refine_chunks": 3, "refine_rate": 6e-3},
+            **{"refine": 1.0, "refine_batch": 256, "refine_chunks": 3, "refine_rate": 6e-3},
         },
     },
     "pldm": {

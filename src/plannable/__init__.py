@@ -45,6 +45,7 @@ _EXPORTS = {
     "service.client": ("Client",),
     "service.server": ("serve",),
     "tasks.base": ("Task",),
+    "tasks.goals": ("Examples", "Reward", "Sentence", "Values"),
     "training.config": ("FitConfig", "TrainConfig"),
     "training.fit": ("fit",),
     "training.train": ("train",),

@@ -1,14 +1,16 @@
 """What every command shares."""
 
 import pkgutil
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from plannable.data.images import PICTURE_SUFFIXES
 from plannable.data.schema import Schema
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.progress import Progress
@@ -47,6 +49,24 @@ def imported(option: str, name: str) -> Any:
         raise PlannableError(f"{option} {name} cannot be imported ({error}). Give MODULE:FUNCTION.") from None
     require(callable(function), f"{option} {name} is not a function. Give MODULE:FUNCTION.")
     return function
+
+
+def parsed_goal(given: Sequence[str]) -> Any:
+    """Read a goal from the words of a command line, if there are any."""
+    from plannable.tasks.goals import Examples, Reward, Values
+
+    if not given:
+        return None
+    if given[0] == "reward" and (len(given) == 1 or (len(given) == 2 and ":" in given[1])):
+        return Reward(*(imported("--task reward", name) for name in given[1:]))
+    if all(word.lower().endswith(PICTURE_SUFFIXES) for word in given):
+        return Examples(list(given)) if len(given) > 1 else given[0]
+    if len(given) == 1 and "/" in given[0] and Path(given[0]).is_dir():
+        return Examples(given[0])
+    if all(re.fullmatch(r"[^=]+=\S+", word) for word in given):
+        pairs = (word.split("=", 1) for word in given)
+        return Values({name: text.split(",") if "," in text else text for name, text in pairs})
+    return " ".join(given)
 
 
 def described(output: Output) -> str:

@@ -141,6 +141,11 @@ class Import(Command):
             Schema.from_json(output["schema"]).summary(),
             "If any of that is wrong, import again with --rate, --action-kind, --target-of or --max-change.",
             *(sentence.format(origin["timing"][name]) for name, sentence in TIMING.items() if origin["timing"][name]),
+            *(
+                f"Left out '{name}' in {count:,} episode(s), where it has gaps or faults."
+                for name, count in origin["unreadable"].items()
+                if count
+            ),
             origin["alignment"]["message"],
             *(f"Skipped: {fault}" for fault in origin["skipped"]),
         ]

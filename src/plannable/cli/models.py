@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from plannable.cli.command import Command, Device, Output, Overwrite, fitted_summary
+from plannable.cli.command import Command, Device, Output, Overwrite, fitted_summary, imported, parsed_goal
 from plannable.runtime.errors import require, required
 from plannable.runtime.progress import Progress
 from plannable.training.config import FitConfig, TrainConfig
@@ -65,6 +65,12 @@ class Evaluate(Command):
     """tworoom, maze, pusht, cube, dose, cliff, or a Gymnasium id."""
     suite: str | None = None
     """detour or hard for tworoom, far for maze, edge for cliff, or goN (such as go50) for any."""
+    task: tuple[str, ...] = ()
+    """In place of a suite: a sentence, pictures or their folder, NAME=VALUE ..., reward, or reward MODULE:FUNCTION."""
+    success: str | None = None
+    """With --task: MODULE:FUNCTION, which says whether a true state is a success. By default the environment does."""
+    steps: int | None = None
+    """With --task: the length of an episode, by default the environment's own."""
     cost: str | None = None
     """reach, latent, closest, trm, hybrid, task, trm_shuffled, trm_short, hybrid_shuffled or oracle."""
     planner: str | None = None
@@ -99,11 +105,15 @@ class Evaluate(Command):
         given |= {"episodes": episodes, "progress": progress}
         if self.env:
             require(self.ahead is None, "--ahead is for a comparison with a log. With --env, use --suite goN.")
-            suite = required(self.suite, "--env needs --suite, such as go50.")
-            output = evaluate(self.model, self.env, suite, **given, **self.given("risk data goals")).to_json()
+            require(self.suite or self.task, "--env needs --suite, such as go50, or --task.")
+            given |= {"task": parsed_goal(self.task), "success": self.success and imported("--success", self.success)}
+            output = evaluate(
+                self.model, self.env, self.suite, **given, **self.given("risk data goals steps")
+            ).to_json()
         else:
             data = required(self.data, "Give --data to compare the agent with a log, or --env and --suite to run it.")
             require(self.suite is self.risk is None, "--suite and --risk need --env.")
+            require(not self.task and self.success is self.steps is None, "--task, --success and --steps need --env.")
             given |= {} if self.goals is None else {"goals": self.goals}
             output = evaluate_offline(self.model, data, ahead=self.ahead, **given).summary
         if self.out:
@@ -118,6 +128,15 @@ class Evaluate(Command):
             rows = table(output)
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             return "\n".join([*sentences(output), "", *("  ".join(map(str.ljust, row, widths)) for row in rows)])
+        if self.task:
+            lines = [f"{output['episodes']} episodes of up to {output['steps']} steps, with 95% intervals:"]
+            for name, row in {"agent": output, **output["baselines"]}.items():
+                figures = [f"{key} {Estimate(**row[key])}" for key in ("success", "terminated") if row.get(key)]
+                mean = (
+                    ["return {value:.4g} ({low:.4g} to {high:.4g})".format(**row["return"])] if "return" in row else []
+                )
+                lines.append(f"  {name:12} {', '.join(mean + figures)}")
+            return "\n".join(lines)
         lines = [f"Success on {output['goals']} goals of {self.suite} (seed {self.seed}), with 95% intervals:"]
         for name, row in {output["cost"]: output, **output["baselines"]}.items():
             gain = f", paired gain {Estimate(**row['paired_gain'])}" if "paired_gain" in row else ""

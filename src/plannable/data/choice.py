@@ -20,11 +20,26 @@ NOT_ACTIONS = {"logprob", "prob", "noise", "mode", "mask", "pad", "mean", "std"}
 NOT_ACTIONS |= {"prev", "previous", "last", "raw", "original"}
 NOT_SENSED = {  # words of a name that mark bookkeeping, or what a robot could not know at that moment
     *("goal", "next", "reward", "rewards", "discount", "done", "success", "seed"),
-    *("terminal", "terminals", "terminated", "truncated", "timeouts", "idx", "nanosec", "nsec", "nsecs"),
+    *(
+        "terminal",
+        "terminals",
+        "terminated",
+        "terminations",
+        "truncated",
+        "timeouts",
+        "idx",
+        "nanosec",
+        "nsec",
+        "nsecs",
+    ),
 }
 BOOKKEEPING = re.compile(
     r"(?i)is_first|is_last|__index_level_0__|(.*[./])?secs?|((ep|episode)[\W_])?returns?([\W_]to[\W_]go)?"
 )
+
+REWARD = re.compile(r"(?i)\W*(next[\W_]?|step[\W_]?)?(rewards?|rew)\W*")
+TASK = re.compile(r"(?i)(.*[./])?(task([\W_]?(text|description))?|((natural_)?language[\W_]?)?instruction|prompt)")
+TERMINATED = re.compile(r"(?i)(next\W|is_)?(terminated|terminations?|terminals?)")
 
 Features = Mapping[str, Feature]
 
@@ -53,10 +68,14 @@ class ColumnChoice:
     """Of a stack of frames, or of colour with depth: the first channel to keep, and the one after the last."""
     fill_missing_chunks: bool = False
     """For Zarr: every chunk that has no file holds zeros."""
+    reward: str | None = None
+    """The column of rewards, or "none"."""
+    task: str | None = None
+    """A column of text that says what each episode achieves, or "none"."""
 
     def named(self, source: Source) -> list[str]:
         """Give the columns that the user has given a role."""
-        patterns = filter(None, (*self.observe, self.action, self.state, self.relative_to))
+        patterns = filter(None, (*self.observe, self.action, self.state, self.relative_to, self.reward))
         return [name for pattern in patterns for name in _expand(pattern, source.features)]
 
     def resolve(self, source: Source, clocks: Collection[str] = ()) -> "Selection":
@@ -95,7 +114,12 @@ class ColumnChoice:
             not anchor or 0 < _width(action, features) <= _width(anchor, features),
             f"--relative-to needs an action column that is no wider than '{self.relative_to}'.",
         )
-        return Selection(groups, action, state, anchor, tuple(clocks))
+        single = {name: x for name, x in numeric.items() if _is_single(x) and name not in action}
+        texts = {name: x for name, x in features.items() if x.kind == "text"}
+        reward = _one(self.reward, REWARD, single, features, "--reward needs one column of single numbers")
+        task = _one(self.task, TASK, texts, features, "--task needs one column of text")
+        terminated = tuple(filter(TERMINATED.fullmatch, single))[: len(reward)]
+        return Selection(groups, action, state, anchor, tuple(clocks), reward, task, terminated)
 
 
 @dataclass(frozen=True)
@@ -107,6 +131,9 @@ class Selection:
     state: tuple[str, ...]
     relative_to: tuple[str, ...]
     clocks: tuple[str, ...]
+    reward: tuple[str, ...]
+    task: tuple[str, ...]
+    terminated: tuple[str, ...]
 
     @property
     def observed(self) -> list[str]:
@@ -114,7 +141,8 @@ class Selection:
 
     def describe(self, source: Source) -> dict[str, Any]:
         joined = {"action": self.action, "state": self.state, "relative_to": self.relative_to, "clock": self.clocks}
-        used = {*self.observed, *self.action, *self.state, *self.clocks}
+        joined |= {"reward": self.reward, "task": self.task}
+        used = {*self.observed, *self.action, *self.state, *self.clocks, *self.reward, *self.task, *self.terminated}
         return {
             "columns": {"observe": self.observed, **{role: ",".join(names) or None for role, names in joined.items()}},
             "unused_columns": [name for name in source.features if name not in used],
@@ -151,6 +179,12 @@ def _expand(patterns: str, features: Features) -> tuple[str, ...]:
         require(matches, f"There is no column '{pattern}'. Choose from {list(features)}.")
         found += matches
     return tuple(found)
+
+
+def _one(given: str | None, usual: re.Pattern[str], suitable: Features, every: Features, need: str) -> tuple[str, ...]:
+    names = _expand(given, every) if given else tuple(filter(usual.fullmatch, suitable))[:1]
+    require(len(names) <= 1 and set(names) <= set(suitable), f"{need}. Choose from {list(suitable)}.")
+    return names
 
 
 def _default_action(numeric: Features) -> tuple[str, ...]:

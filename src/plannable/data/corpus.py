@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 
 from plannable.data.episode import ActionSpace, Episode, Kind, kind_of, motion_key
 from plannable.data.schema import Schema, name_order
-from plannable.data.store import ACTIONS, OBSERVED, STATE, Column, Dataset, observed
+from plannable.data.store import ACTIONS, OBSERVED, REWARDS, STATE, Column, Dataset, observed
 from plannable.runtime.errors import require
 from plannable.runtime.files import StrPath
 
@@ -41,6 +41,10 @@ class Corpus:
     paths: Sequence[Path] = ()  # of the datasets
     motions: Sequence[str | None] = ()  # for each episode of the whole table, the key of its actions alone
     is_prepared: bool = False  # whether the observations are already as an encoder takes them
+    stored: Mapping[str, Column] = field(default_factory=dict)  # the observations, before any preparation
+    rewards: Column | None = None
+    tasks: Sequence[str | None] = ()  # for each episode of the whole table
+    terminated: Sequence[bool] = ()  # likewise
 
     @classmethod
     def open(cls, data: Data, like: Schema | None = None) -> "Corpus":
@@ -76,6 +80,10 @@ class Corpus:
             schema,
             [d.path for d in datasets],
             motions,
+            stored=observed(columns),
+            rewards=columns.get(REWARDS),
+            tasks=[task for d in datasets for task in d.tasks],
+            terminated=[flag for d in datasets for flag in _terminations(d)],
         )
 
     @classmethod
@@ -93,6 +101,11 @@ class Corpus:
     def is_active(self) -> Bool[np.ndarray, "episodes"]:
         """Which episodes have actions."""
         return self.holders[ACTIONS][self.numbers]
+
+    @property
+    def has_end(self) -> Bool[np.ndarray, "episodes"]:
+        """Which episodes have not been cut short."""
+        return np.asarray(self.starts + self.lengths == np.append(self.edges[1:], len(self.actions))[self.numbers])
 
     def has(self, columns: Sequence[str], rows: Int[np.ndarray, "n"]) -> Bool[np.ndarray, "n columns"]:
         """Say whether each row's episode has each stored column."""
@@ -145,8 +158,7 @@ class Corpus:
     def identity(self) -> dict[str, Any]:
         """Give what a model records of the episodes that it trains on, for `seen_in` to recognise them by."""
         motions = [self.motions[number] for number in self.numbers]
-        ends = np.append(self.edges[1:], len(self.actions))[self.numbers]
-        cut = zip(self.keys, motions, self.lengths.tolist(), self.starts + self.lengths < ends, strict=True)
+        cut = zip(self.keys, motions, self.lengths.tolist(), ~self.has_end, strict=True)
         frames = {name: count for key, motion, count, is_cut in cut if is_cut for name in (key, motion) if name}
         return {"train_keys": list(self.keys), "train_motions": list(filter(None, motions)), "train_frames": frames}
 
@@ -247,6 +259,13 @@ def _keys(datasets: Sequence[Dataset], ordered: Sequence[Columns]) -> tuple[list
             motions.append(motion if uses[motion] == 1 else None)
             keys.append(firsts.setdefault(motion, key) if motion and uses[motion] == 1 else key)
     return keys, motions
+
+
+def _terminations(dataset: Dataset) -> list[bool]:
+    """Where a log does not say, an episode has terminated if it is shorter than a time limit that others ran into."""
+    is_longest = dataset.lengths == dataset.lengths.max()
+    guesses = (~is_longest & (is_longest.sum() > max(1, len(dataset) / 20))).tolist()
+    return [guess if known is None else known for known, guess in zip(dataset.terminated, guesses, strict=True)]
 
 
 def _single_precision(actions: Column, schema: Schema) -> Column:

@@ -64,6 +64,9 @@ class Episode:
     observations: Mapping[str, Shaped[np.ndarray, "frames ..."]]  # uint8 HWC images, vectors, sound or text
     actions: Float[np.ndarray, "frames-1 action"] | None = None  # a discrete action is its index; None is passive
     state: Float[np.ndarray, "frames state"] | None = None  # for probes; the model never observes it
+    rewards: Float[np.ndarray, "frames-1"] | None = None  # one for each action
+    task: str | None = None  # a sentence that its end achieves; the model never observes it
+    terminated: bool | None = None  # whether the environment ended it, so that no more reward could follow
 
     @property
     def frames(self) -> int:

@@ -3,17 +3,19 @@
 torch is imported on use, since most imports resize nothing.
 """
 
+from os import PathLike
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from plannable.runtime.errors import require
+from plannable.runtime.errors import PlannableError, require
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_STORED_SIZE = 224
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 OVERSHOOT, DARKEST = 1.1, 20  # fractions whose largest lies between these are depths, say, and no image
 
 
@@ -48,6 +50,24 @@ def shrink(images: UInt8[np.ndarray, "n h w 3"], longest: int = MAX_STORED_SIZE)
     import torch
 
     return resize(torch.from_numpy(np.require(images, requirements=["C", "W"])), *size).numpy()
+
+
+def resized(picture: UInt8[np.ndarray, "h w 3"], size: tuple[int, ...]) -> UInt8[np.ndarray, "_ _ 3"]:
+    """Resize one picture where torch may be missing. At its own size, it is unchanged."""
+    from PIL import Image
+
+    return np.asarray(Image.fromarray(picture).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+
+
+def read_picture(path: str | PathLike[str]) -> UInt8[np.ndarray, "h w 3"]:
+    """A photo is turned the way that its camera was held."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as image:
+            return np.array(ImageOps.exif_transpose(image).convert("RGB"))
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise PlannableError(f"The picture {path} cannot be read ({error}).") from None
 
 
 def picture_statistics(frames: UInt8[np.ndarray, "n h w 3"]) -> tuple[Float[np.ndarray, "n"], Float[np.ndarray, "n"]]:

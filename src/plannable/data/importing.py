@@ -13,7 +13,7 @@ import numpy as np
 from plannable.data.alignment import check_alignment
 from plannable.data.choice import ColumnChoice, Selection
 from plannable.data.clock import Rows, Timeline, at_one_rate, timeline
-from plannable.data.episode import Episode
+from plannable.data.episode import Episode, rows_to_text, text_to_rows
 from plannable.data.images import as_rgb_bytes, shrink
 from plannable.data.readers.clocks import Clocks, find_clocks
 from plannable.data.readers.opening import open_source
@@ -25,7 +25,7 @@ from plannable.runtime.errors import PlannableError, naming, require
 from plannable.runtime.files import DATASET, StrPath, new_folder
 from plannable.runtime.progress import Progress, silent
 
-Piece = tuple[dict[str, Blocks], np.ndarray | None, np.ndarray | None]  # observations, actions and states
+Piece = tuple[dict[str, Blocks], Episode]  # the observations, and all else
 
 
 def describe_source(path: StrPath, episode_column: str | None = None) -> dict[str, Any]:
@@ -89,6 +89,7 @@ def import_dataset(
             **selection.describe(source),
             **source.notes,
             "skipped": skipped,
+            "unreadable": {name: counts[f"unreadable {name}"] for name in (*selection.reward, *selection.task)},
             "shifted_by": columns.shift_actions,
             "timing": {name: int(counts[name]) for name in ("sorted", "gaps", "resampled", "single_frames")},
         }
@@ -121,9 +122,9 @@ def logged_motion(path: StrPath, episodes: range | None = None) -> list[Episode]
             chosen = checked_range(episodes, len(source.lengths), path)
             selection, lines, _ = _planned(source, ColumnChoice(), chosen, None, reads_frames=False)
             logged = [
-                Episode({} if state is None else {"state": state}, actions, state)
+                replace(rest, observations={} if rest.state is None else {"state": rest.state})
                 for index in chosen
-                for _, actions, state in _pieces(source, selection, index, lines[index], ColumnChoice(), Counter())
+                for _, rest in _pieces(source, selection, index, lines[index], ColumnChoice(), Counter())
             ]
     logs_state = all(episode.state is not None for episode in logged)
     require(logs_state, f"{path} logs no state, so an environment cannot be set to its frames.")
@@ -190,6 +191,20 @@ def _pieces(
                 check_finite(name, part[:-1])
         return values
 
+    def label(names: tuple[str, ...], rows: Rows) -> np.ndarray | None:
+        """A column that nobody asked for does not stop an import. Its faults are counted."""
+        try:
+            values = whole(names[0]) if names else None
+            values = None if values is None else values[rows, 0]
+            if values is not None and values.dtype.kind == "f":
+                check_finite(names[0], values[int(np.isfinite(values[-1])) : len(values) - 1, None])
+        except PlannableError:
+            if columns.reward and names == selection.reward:
+                raise
+            counts[f"unreadable {names[0]}"] += 1
+            return None
+        return values
+
     streams = {}
     for group, (name, *_) in selection.observations.items():
         feature = source.features[name]
@@ -222,10 +237,24 @@ def _pieces(
                 observations[group] = (block.reshape(len(block), -1) for block in streams[group].take(kept))
             elif source.features[names[0]].kind != "camera" and (values := joined(names, kept)) is not None:
                 observations[group] = [values]
-        yield observations, actions, joined(selection.state, kept)
+        rewards, texts, flags = (label(x, kept) for x in (selection.reward, selection.task, selection.terminated))
+        rewards = _by_action(rewards) if rewards is not None and isinstance(kept, slice) else None
+        task = None if texts is None else rows_to_text(text_to_rows(texts[-1:], selection.task[0]))[0]
+        has_terminated = None if flags is None else bool((flags[-2:] > 0).any())
+        yield observations, Episode({}, actions, joined(selection.state, kept), rewards, task, has_terminated)
         counts["stored"] += 1
     for stream in streams.values():
         stream.finish()
+
+
+def _by_action(rows: np.ndarray) -> np.ndarray:
+    """A row's reward is that of its action, unless the first row has none, and each came with the frame after."""
+    rewards = rows.astype(np.float64)
+    if np.isnan(rewards[0]):
+        return rewards[1:]
+    if np.isfinite(rewards[-1]) and len(rewards) > 2 and not np.ptp(rewards[:-1]) and rewards[-1] > rewards[0]:
+        return rewards[1:]  # The last action has no frame after it and is dropped, but a success must not be.
+    return rewards[:-1]
 
 
 def _length(run: Rows, line: Timeline) -> int | None:

@@ -1,13 +1,14 @@
 """Check an observation as a robot gives it, under the model's names or those of its recordings. It needs no torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from plannable.data.episode import MIN_AUDIO_SAMPLES, Kind, is_text
+from plannable.data.images import resized
 from plannable.data.schema import Field, Schema
 from plannable.runtime.errors import PlannableError, require
 
@@ -34,7 +35,7 @@ class Inputs:
             meant = names if len(names) == 1 else [name for name in names if self.kinds[name] == "image" and self.fills]
             require(len(meant) == 1, f"This model observes {names}: pass a dict with those keys.")
             return {meant[0]: observation}
-        entries, found = _flattened(observation), {}
+        entries, found = flattened(observation), {}
         known = {*names, *(key for each in self.schema.unused for key in (each, each.partition("/")[2]))}
         for name in names:
             field = self.schema.fields.get(name, Field())
@@ -64,6 +65,14 @@ class Inputs:
         rows |= {name: np.broadcast_to(values, batch) for name, values in rows.items() if not own[name]}
         return {name: x.reshape(math.prod(batch), *x.shape[len(batch) :]) for name, x in rows.items()}, batch
 
+    def stacked(self, name: str, rows: Sequence[Any]) -> np.ndarray:
+        """Give one modality of several observations on a new last batch axis. Pictures take the first one's size."""
+        checked = [self._checked(name, row, must_be_finite=True) for row in rows]
+        if self.kinds[name] == "image" and all(x.ndim == 3 for x in checked):
+            checked = [resized(x, checked[0].shape[:2]) for x in checked]
+        require(len({x.shape for x in checked}) == 1, f"The examples of '{name}' have different shapes.")
+        return np.stack(checked, {"image": -4, "text": -1}.get(self.kinds[name], -2))
+
     def _checked(self, name: str, given: Any, must_be_finite: bool) -> np.ndarray:
         kind, shape = self.kinds[name], self.shapes[name]
         if kind == "text":
@@ -90,11 +99,11 @@ class Inputs:
         return values
 
 
-def _flattened(entries: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(entries: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts give names such as `arm/joints`."""
     flat: dict[str, Any] = {}
     for key, value in entries.items():
-        flat |= _flattened(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        flat |= flattened(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
 
 

@@ -1,13 +1,14 @@
 """The dataset store: `dataset.json`, and shards that hold one file of raw rows per column.
 
 Every column has a row per frame, so one index serves them all. The action row of an episode's
-last frame is padding, and a column that an episode lacks is a hole in its file. Raw rows cost disk
+last frame is padding, as is its reward, and a column that an episode lacks is a hole in its file. Raw rows cost disk
 space, and in return sampling is a memory copy. Each episode has a checksum in each column.
 """
 
 import functools
 import hashlib
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -106,9 +107,10 @@ def cached(
     return Column([map_file(path, len(column), example.shape[1:], example.dtype)])
 
 
-VERSION = 3  # 2 has no schema, checksums or float64, and 1 also no "missing" and no text
+VERSION = 3  # 2 has no schema, checksums, rewards, tasks or float64, and 1 also no "missing" and no text
 MANIFEST = DATASET.manifest
-ACTIONS, STATE, OBSERVED = "actions", "state", "observations/"
+LISTED_TASKS = 20
+ACTIONS, STATE, REWARDS, OBSERVED = "actions", "state", "rewards", "observations/"
 
 
 class Dataset:
@@ -123,6 +125,10 @@ class Dataset:
             self.action_space = ActionSpace.from_json(space) if space else None
             self.keys: list[str] = [key for shard in shards for key in shard["keys"]]
             self.lengths = np.array([frames for shard in shards for frames in shard["frames"]])
+            self.tasks, self.terminated = (
+                [x for shard in shards for x in shard.get(name) or [None] * len(shard["keys"])]
+                for name in ("tasks", "terminated")
+            )
             self._layout = {name: (tuple(row), np.dtype(dtype)) for name, (row, dtype) in manifest["columns"].items()}
             self._files = {
                 name: [(column_file(self.path, i, j), sum(shard["frames"]), *row) for i, shard in enumerate(shards)]
@@ -188,7 +194,9 @@ class Dataset:
             name: rows_to_text(values) if kind_of(name, values.shape[1:], values.dtype) == "text" else values
             for name, values in observed(rows).items()
         }
-        return Episode(observations, rows[ACTIONS][:-1] if ACTIONS in rows else None, rows.get(STATE))
+        actions = rows[ACTIONS][:-1] if ACTIONS in rows else None
+        rewards = rows[REWARDS][:-1, 0] if REWARDS in rows else None
+        return Episode(observations, actions, rows.get(STATE), rewards, self.tasks[index], self.terminated[index])
 
     def _verify(self, index: int) -> None:
         """Before format version 3 there is only the key, which covers the actions and three frames."""
@@ -237,6 +245,8 @@ class Dataset:
             "kinds": {name: kind_of(name, *row) for name, row in observed(self._layout).items()},
             "actions": asdict(self.action_space) if self.action_space else None,
             "state": list(self._layout[STATE][0]) if STATE in self._layout else None,
+            "rewards": REWARDS in self._layout,
+            "tasks": dict(Counter(filter(None, self.tasks)).most_common(LISTED_TASKS)),
             "schema": self.schema.to_json(),
             "episodes_without": {
                 name.removeprefix(OBSERVED): int((~held).sum())

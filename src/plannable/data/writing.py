@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from plannable.data.episode import ActionSpace, Episode, is_image, is_text, narrowed, text_to_rows
+from plannable.data.episode import TEXT_BYTES, ActionSpace, Episode, is_image, is_text, narrowed, text_to_rows
 from plannable.data.inference import infer_schema
 from plannable.data.schema import ActionDimension, Declared, Field, Schema
-from plannable.data.store import ACTIONS, MANIFEST, OBSERVED, STATE, VERSION, Dataset, column_file
+from plannable.data.store import ACTIONS, MANIFEST, OBSERVED, REWARDS, STATE, VERSION, Dataset, column_file
 from plannable.runtime.errors import PlannableError, naming, require
 from plannable.runtime.files import DATASET, StrPath, new_folder, write_json
 
@@ -80,7 +80,7 @@ def store_episodes(
                     name: [np.full(episode.frames, values) if isinstance(values, str) else values]
                     for name, values in episode.observations.items()
                 }
-                writer.add(observations, episode.actions, episode.state)
+                writer.add(observations, episode)
         writer.finish(lambda episodes: origin, named, declared or Declared())
     return Dataset(out)
 
@@ -100,15 +100,20 @@ class DatasetWriter:
         self._column_file = cache(partial(column_file, folder))
         self._rows, self._low, self._high = 0, np.array(np.inf), np.array(-np.inf)
 
-    def add(self, observations: Mapping[str, Blocks], actions: np.ndarray | None, state: np.ndarray | None) -> None:
+    def add(self, observations: Mapping[str, Blocks], rest: Episode) -> None:
+        """The observations come apart from the `rest` of their episode, since they may be streams."""
         require(observations, "it has no observations.")
+        require(
+            rest.task is None or (isinstance(rest.task, str) and len(rest.task) <= TEXT_BYTES),
+            f"its task must be one sentence of at most {TEXT_BYTES:,} characters.",
+        )
         if not self._shards or self._rows * sum(map(self._row_bytes, self._layout)) >= SHARD_BYTES:
             column_file(self._folder, len(self._shards), 0).parent.mkdir()
-            self._shards.append({"frames": [], "keys": [], "checksums": []})
+            self._shards.append({"frames": [], "keys": [], "checksums": [], "tasks": [], "terminated": []})
             self._rows = 0
         known, self._digests = len(self._layout), {}
         try:
-            frames, key = self._write_episode(observations, actions, state)
+            frames, key = self._write_episode(observations, rest)
         except PlannableError:
             self._wait()
             self._size_files(len(self._shards) - 1)
@@ -122,7 +127,9 @@ class DatasetWriter:
         self._shards[-1]["checksums"].append(
             [(x := self._digests.get(name)) and x.hexdigest() for name in self._layout]
         )
-        extras = [name for name, values in ((ACTIONS, actions), (STATE, state)) if values is not None]
+        self._shards[-1]["tasks"].append((rest.task or "").strip() or None)
+        self._shards[-1]["terminated"].append(None if rest.terminated is None else bool(rest.terminated))
+        extras = [name for name in (ACTIONS, STATE, REWARDS) if getattr(rest, name) is not None]
         self._columns_held.append((*(OBSERVED + name for name in observations), *extras))
 
     def finish(self, origin: Callable[[list[Episode]], Mapping[str, Any]], named: Schema, declared: Declared) -> None:
@@ -167,9 +174,8 @@ class DatasetWriter:
         )
         return ActionSpace(tuple(self._low.tolist()), tuple(self._high.tolist()))
 
-    def _write_episode(
-        self, observations: Mapping[str, Blocks], actions: np.ndarray | None, state: np.ndarray | None
-    ) -> tuple[int, str]:
+    def _write_episode(self, observations: Mapping[str, Blocks], rest: Episode) -> tuple[int, str]:
+        actions, state = rest.actions, rest.state
         counts = {name: self._write(OBSERVED + name, blocks) for name, blocks in observations.items()}
         frames = next(iter(counts.values()))
         require(frames >= 2, f"it has {frames} frame(s), but a transition needs two.")
@@ -187,6 +193,13 @@ class DatasetWriter:
             self._write(ACTIONS, [actions, actions[-1:]])
             self._low = np.minimum(self._low, actions.min(0))
             self._high = np.maximum(self._high, actions.max(0))
+        if rest.rewards is not None:
+            rewards = np.asarray(rest.rewards)
+            require(
+                rewards.shape in ((frames - 1,), (frames - 1, 1)) and not is_text(rewards),
+                f"it has {frames} frames, so 'rewards' must be {frames - 1} numbers, not {rewards.shape}.",
+            )
+            self._write(REWARDS, [np.append(rewards, 0)])
         self._wait()
         samples = {name: self._read(OBSERVED + name, (0, frames // 2, frames - 1)) for name in observations}
         return frames, Episode(samples, actions).key()

@@ -87,7 +87,7 @@ def collect(
         steps = steps or simulator.episode_steps
         size = image_size or simulator.training_size
         space, origin["env"] = simulator.action_space, type(simulator).__name__
-        named = Schema(actions=(ActionDimension(kind="relative"),) * len(space.low))
+        named = Schema(actions=(ActionDimension(kind="relative"),) * len(space.low), state_names=simulator.state_names)
         if policy is None:
             stream = _scripted(simulator, script, episodes, steps, size, seed)
         else:

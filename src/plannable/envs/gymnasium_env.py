@@ -50,6 +50,7 @@ class GymnasiumEnv:
         require(self.observe == "pixels" or self._vectors, f"{self.name} observes images only. Use --observe pixels.")
         self.action_space = _action_space(self.env.action_space, self.name)
         self.native: Any = None
+        self.reward, self.has_terminated = 0.0, False  # at the latest step
         self._info: dict[str, Any] = {}
         if isinstance(env, str):
             weakref.finalize(self, self.env.close)
@@ -78,8 +79,13 @@ class GymnasiumEnv:
         space: Any = self.env.action_space
         is_choice = self.action_space.choices
         native = int(action[0] + space.start) if is_choice else action.reshape(space.shape).astype(space.dtype)
-        self.native, _, terminated, truncated, self._info = self.env.step(native)
+        self.native, reward, terminated, truncated, self._info = self.env.step(native)
+        self.reward, self.has_terminated = float(np.asarray(reward).sum()), bool(terminated)
         return terminated or truncated
+
+    def has_succeeded(self) -> bool | None:
+        """Give the environment's own word on the latest step, if it has one."""
+        return next((bool(self._info[key]) for key in ("success", "is_success") if key in self._info), None)
 
     def follow(self, actions: Float[np.ndarray, "steps action"]) -> bool:
         """Take them until the episode ends, and say whether it has."""
@@ -122,17 +128,22 @@ class GymnasiumEnv:
             np.empty((steps, width), np.float32) if policy else self.random_actions(steps, np.random.default_rng(seed))
         )
         self.reset(seed)
-        seen, states = [self.observation()], [self.state()]
+        seen, states, rewards = [self.observation()], [self.state()], []
         for step in range(steps):
             if policy:
                 actions[step] = self._stored(policy(self.native))
             ended = self.step(actions[step])
             seen.append(self.observation())
             states.append(self.state())
+            rewards.append(self.reward)
             if ended:
                 break
         observations = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
-        return Episode(observations, actions[: len(seen) - 1], None if states[0] is None else np.array(states))
+        state, earned = None if states[0] is None else np.array(states), np.array(rewards)
+        is_finite = np.isfinite(earned).all()
+        return Episode(
+            observations, actions[: len(earned)], state, earned if is_finite else None, None, self.has_terminated
+        )
 
     def _persistence(self, scale: float) -> float:
         """Give the mean correlation between the observation's varying values and the same 5 steps later."""

@@ -17,6 +17,7 @@ from plannable.envs.collection import is_built_in
 from plannable.envs.simulator import Actions
 from plannable.envs.tworoom import TwoRoom, route_length
 from plannable.evaluation import runner
+from plannable.evaluation.episodes import Success, run_task
 from plannable.evaluation.replays import replays_for
 from plannable.evaluation.runner import Act, Controller, Estimate, Outcome, paired_difference, rate
 from plannable.evaluation.suites import Runs, SimulatedRuns, Suite, make_suite
@@ -97,8 +98,11 @@ class Result:
 def evaluate(
     model: WorldModel | Agent | StrPath,
     env: str | gym.Env,
-    suite: str,
+    suite: str | None = None,
     *,
+    task: Any = None,
+    success: Success | None = None,
+    steps: int | None = None,
     cost: str | None = None,
     planner: Planning = None,
     risk: float | None = None,
@@ -108,14 +112,24 @@ def evaluate(
     seed: int = 0,
     device: str = "auto",
     progress: Progress = silent,
-) -> Result:
-    """Evaluate a model, or an agent as it is. `seed` picks the goals; the cost "oracle" uses no model."""
+) -> Any:
+    """Evaluate a model, or an agent as it is. `seed` picks the goals; the cost "oracle" uses no model.
+
+    With a `task` in place of a suite, it runs whole episodes of so many `steps` and gives a `TaskResult`. `success`
+    judges a true state, where the environment does not.
+    """
+    require((suite is None) != (task is None), "Give either --suite, such as go50, or --task.")
+    require(task is not None or success is steps is None, "--success and --steps go with --task.")
     require(episodes is None or data is not None, "--episodes picks from --data, so give that too.")
     if isinstance(model, Agent):
         require(cost is planner is risk is None, "An agent has its own cost, planner and risk.")
     elif not isinstance(model, WorldModel):
         model = load(model, device)
     world_model = model.model if isinstance(model, Agent) else model
+    if suite is None:
+        require(data is None and cost != ORACLE, "A task takes neither --data nor the oracle.")
+        agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
+        return run_task(agent, env, task, 100 if goals is None else goals, steps, success, seed, progress)
     if isinstance(env, str) and is_built_in(env):
         trained_on = {key for name in ("train_keys", "train_motions") for key in world_model.record.get(name, ())}
         tasks = make_suite(env, suite, seed, goals, None if data is None else _unseen(data, episodes, trained_on))
@@ -128,8 +142,7 @@ def evaluate(
         agent = model if isinstance(model, Agent) else Agent(model, cost, planner, risk=risk, seed=seed)
         cost, strategy, controller = agent.cost_name, agent.strategy, runner.observing(agent)
     outcome = runner.run(tasks, controller, f"{suite} with {cost}", progress)
-    baselines = {"random": runner.run(tasks, runner.random_actions), "do_nothing": runner.run(tasks, runner.do_nothing)}
-    return Result(tasks, cost, repr(strategy), outcome, baselines)
+    return Result(tasks, cost, repr(strategy), outcome, runner.baselines(tasks))
 
 
 def _unseen(data: StrPath, episodes: range | None, trained_on: set[str]) -> list[Episode]:

@@ -75,6 +75,8 @@ class Replays(Suite):
 class _Run:
     """One attempt, as a batch of one, since there may be only one copy of the environment."""
 
+    totals: Mapping[str, np.ndarray] = {}
+
     def __init__(self, suite: Replays, index: int) -> None:
         self._suite, self._index, self._env = suite, index, suite.judge.env
         self.space, self.budgets, self.states = self._env.action_space, suite.budgets[index, None], np.empty((1, 0))
@@ -99,17 +101,22 @@ class _Run:
 def replays_for(
     model: WorldModel, env: str | gym.Env, suite: str, goals: int, seed: int, progress: Progress
 ) -> Replays:
-    """The environment is made, and seen, as it was for the model's training data."""
-    config, steps = model.config, goal_offset(suite)
+    made, steps = as_trained(model, env), goal_offset(suite)
+    require(steps, f"{made.name} has no suite '{suite}'. Its suites are goN, such as go25.")
+    return _make_replays(made, suite, steps, checked_count(goals, seed), seed, progress)
+
+
+def as_trained(model: WorldModel, env: str | gym.Env) -> GymnasiumEnv:
+    """Make the environment, and see it, as for the model's training data."""
+    config = model.config
     sizes = [max(shape[:2]) for name, shape in config.modalities.items() if config.kind(name) == "image"]
     observe: Observe = "both" if sizes and config.sensors else "pixels" if sizes else "vector"
     made = GymnasiumEnv(env, observe, max(sizes, default=0), _recorded_options(model, env))
-    require(steps, f"{made.name} has no suite '{suite}'. Its suites are goN, such as go25.")
     require(
         made.action_space.width == config.action_width and made.action_space.choices == model.codec.space.choices,
         f"The model's actions do not fit those of {made.name}. Choose the environment that it was trained on.",
     )
-    return _make_replays(made, suite, steps, checked_count(goals, seed), seed, progress)
+    return made
 
 
 def _recorded_options(model: WorldModel, env: str | gym.Env) -> Mapping[str, Any]:

@@ -1,8 +1,8 @@
 """The one closed loop, for built-in and Gymnasium environments alike, and 95% intervals for its success rates."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -23,10 +23,12 @@ class Outcome:
     success: Bool[np.ndarray, "goals"]
     steps: Int[np.ndarray, "goals"]  # until success, or the budget
     paths: Float[np.ndarray, "goals time state"]  # which stand still after success
+    totals: Mapping[str, Float[np.ndarray, "goals"]] = field(default_factory=dict)
 
 
 def run(suite: Suite, controller: Controller, task: str = "evaluate", progress: Progress = silent) -> Outcome:
     success, steps, paths, first = np.zeros(len(suite), bool), np.zeros(len(suite), int), [], 0
+    totals: dict[str, np.ndarray] = {}
     for runs in suite.batches():
         rows = slice(first, first := first + len(runs.budgets))
         act, path, live = controller(runs), [runs.states], np.ones(len(runs.budgets), bool)
@@ -39,8 +41,14 @@ def run(suite: Suite, controller: Controller, task: str = "evaluate", progress: 
             path.append(np.where(live[:, None], runs.states, path[-1]))
             live = live & ~reached & ~ended & (steps[rows] < runs.budgets)
         paths.append(np.stack(path + path[-1:] * (suite.budgets.max() + 1 - len(path)), 1))
+        totals = {name: np.append(totals.get(name, []), x) for name, x in runs.totals.items()}
     progress(task, 1.0, f"{success.sum()} reached")
-    return Outcome(success, np.where(success, steps, suite.budgets), np.concatenate(paths)[:, : steps.max() + 1])
+    taken = np.where(success, steps, suite.budgets)
+    return Outcome(success, taken, np.concatenate(paths)[:, : steps.max() + 1], totals)
+
+
+def baselines(suite: Suite) -> dict[str, Outcome]:
+    return {"random": run(suite, random_actions), "do_nothing": run(suite, do_nothing)}
 
 
 def observing(agent: Agent) -> Controller:
@@ -51,7 +59,9 @@ def observing(agent: Agent) -> Controller:
         driven = np.ones(len(runs.budgets), bool)
 
         def act(live: np.ndarray) -> Actions:
-            if agent.model.device.type == "cpu":  # on a GPU, a graph of one shape is worth more
+            if (
+                agent.model.device.type == "cpu" and not live[driven].all()
+            ):  # on a GPU, a graph of one shape is worth more
                 agent.narrow(live[driven])
                 driven[:] = live
             actions = np.zeros((len(live), len(agent.model.codec.space.low)), np.float32)

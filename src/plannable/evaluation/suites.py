@@ -1,7 +1,7 @@
 """Seeded sets of starts and goals. None holds a goal that is solved at its start."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -29,6 +29,7 @@ class Runs(Protocol):
     space: ActionSpace
     budgets: Int[np.ndarray, "n"]
     states: States
+    totals: Mapping[str, np.ndarray]  # what else it counts of each run, such as the return
 
     def observe_goals(self, model: WorldModel) -> Observation: ...
 
@@ -41,6 +42,8 @@ class Runs(Protocol):
 
 
 class SimulatedRuns:
+    totals: Mapping[str, np.ndarray] = {}
+
     def __init__(self, suite: "Suite") -> None:
         self.simulator, self.states, self.goals = make_simulator(suite.env), suite.starts, suite.goals
         self.space, self.budgets = self.simulator.action_space, suite.budgets
@@ -57,7 +60,10 @@ class SimulatedRuns:
 
     def step(self, actions: Actions) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
         self.states = self.simulator.step(self.states, actions, self._world)
-        return self.simulator.reached(self.states, self.goals), np.zeros(len(actions), bool)
+        return self.has_reached(), np.zeros(len(actions), bool)
+
+    def has_reached(self) -> Bool[np.ndarray, "n"]:
+        return self.simulator.reached(self.states, self.goals)
 
     def _seen(self, model: WorldModel, states: States) -> Observation:
         """Frames are drawn at the size that the model resizes to."""

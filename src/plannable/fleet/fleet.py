@@ -26,6 +26,7 @@ from plannable.runtime.devices import drawing_random_numbers
 from plannable.runtime.errors import require
 from plannable.runtime.files import MODEL, StrPath, exclusive, read_json, staged_folder
 from plannable.runtime.progress import Progress, silent
+from plannable.tasks.goals import Grounded
 from plannable.world import checkpoint
 from plannable.world.checkpoint import load
 from plannable.world.world_model import WorldModel
@@ -128,7 +129,7 @@ class Fleet:
             self.versions = Versions(base, Path(model), self.ledger, self.folder, options)
             self.partition = Partition(base)
             self.close = stack.pop_all().close
-        self._planning, self._changing = threading.Lock(), threading.RLock()
+        self._planning, self._grounding, self._changing = threading.Lock(), threading.Lock(), threading.RLock()
 
     def __enter__(self) -> "Fleet":
         return self
@@ -164,6 +165,10 @@ class Fleet:
         policy = self.versions.current.policy
         with self._planning:
             return policy.plan(state, goal, *given, **named)
+
+    def ground(self, task: Grounded) -> Float[np.ndarray, "*batch width"]:
+        with self._grounding:
+            return self.versions.current.policy.ground(task)
 
     def submit(self, transitions: Transitions, contributor: str = LOCAL) -> Receipt:
         """Verify them afresh, whatever they say of themselves, and store them."""

@@ -60,6 +60,11 @@ class Head(nn.Module):
         raise NotImplementedError
 
     @classmethod
+    def is_wanted(cls, table: LatentTable, previous: "Heads") -> bool:
+        """One that is not takes no share of the time."""
+        return bool(table.corpus.is_active.any()) or not cls.needs_actions
+
+    @classmethod
     def settings_from(cls, given: Mapping[str, Any] | None) -> Any:
         return changed(cls.Settings(), given or {}, f".heads.{cls.name}")
 
@@ -110,6 +115,7 @@ class Fitting:
     heads: Heads  # those that were fitted before it
     previous: Heads  # what an update starts from, and otherwise empty
     train: "Train"
+    labels: Any = None  # what the caller wants it fitted to, in place of the log's own
 
 
 def spelt_out(recipe: Recipe) -> Recipe:
@@ -127,6 +133,7 @@ def fit_heads(
     *,
     heads: Heads | None = None,
     previous: Heads | None = None,
+    labels: Any = None,
     seed: int = 0,
     clock: Clock | None = None,
     progress: Progress = silent,
@@ -138,9 +145,8 @@ def fit_heads(
     """
     recipe, heads, clock = model.recipe, heads or Heads(), clock or Clock(math.inf)
     names = [name for name, given in recipe.heads.items() if given is not None] if names is None else names
-    kinds = [
-        kind for kind in map(REGISTERED.__getitem__, names) if table.corpus.is_active.any() or not kind.needs_actions
-    ]
+    previous = previous or Heads()
+    kinds = [kind for kind in map(REGISTERED.__getitem__, names) if labels or kind.is_wanted(table, previous)]
     settings = [kind.settings_from(recipe.heads.get(kind.name)) for kind in kinds]
     first = min(steps, recipe.fitting.base_steps)
     counts = [x.steps * first + x.later_steps * (steps - first) if isinstance(x, Trained) else 0 for x in settings]
@@ -154,7 +160,7 @@ def fit_heads(
     for index, kind in enumerate(kinds):
         with torch.random.fork_rng([]), torch.no_grad():
             torch.manual_seed(seed)
-            fitting = Fitting(held, heads, previous or Heads(), partial(train, index))
+            fitting = Fitting(held, heads, previous, partial(train, index), labels)
             head = kind.fit(model, table, settings[index], fitting)
         if head is not None:
             heads = heads.plus(head.to(model.device).eval().requires_grad_(False))

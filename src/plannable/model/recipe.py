@@ -16,6 +16,7 @@ from plannable.runtime.errors import PlannableError, require
 
 MAX_CHUNKS = 16  # The model refuses every prediction further ahead, and no planner uses one.
 MAX_HISTORY = 8
+PLACES = 128  # that stand for a task. Each is a latent, and the steps that it falls short of the best one by
 
 
 @dataclass_transform(frozen_default=True)
@@ -196,6 +197,7 @@ class Search(Options):
     infeasible_penalty: float = 2.0  # and each further step costs this much.
     calm: float = 0.5  # The noise of a chunk may be this share of a typical chunk's movement,
     aversion: float = 4.0  # and each whole share beyond it counts as so many chunks lost.
+    homing: float = 0.0  # the weight of the steps to the best place, beside a plan's return
     futures: int = 12  # that a risk-aware agent samples for each candidate
     explorer_memory: int = 2048  # decisions of its own
     explorer_discount: float = 0.7  # per chunk, since predictions in unknown territory soon mean little
@@ -242,7 +244,7 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ENCODERS = {"image": "keypoints", "sensors": "mlp", "audio": "log_mel", "text": "sentence"}
 HEADS = (
     *("memory", "reach", "prior", "noise", "trm", "task", "decoder", "image_decoder"),
-    *("routes", "anchors", "uncertainty", "surprise"),
+    *("routes", "anchors", "uncertainty", "surprise", "logbook", "endings", "value"),
 )
 
 

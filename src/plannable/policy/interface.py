@@ -13,6 +13,7 @@ from plannable.data.schema import Schema
 from plannable.data.transitions import ANOMALOUS, Trail, Transitions
 from plannable.model.recipe import Safety, changed
 from plannable.tasks.base import Task
+from plannable.tasks.goals import Grounded
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ class Policy(Protocol):
     def profile(self) -> Profile: ...
 
     def encode(self, observation: Observation) -> Trail: ...
+
+    def ground(self, task: Grounded) -> Float[np.ndarray, "*batch width"]:
+        """Give the embedding of a built-in task, which `plan` takes as its `goal`."""
 
     def plan(
         self,

@@ -42,10 +42,13 @@ from plannable.planning.sampling import SamplingPlanner
 from plannable.planning.strategies import Planning, Strategy, defaults, make_strategy, propose
 from plannable.policy.interface import Decision, Profile
 from plannable.policy.safety import CommandLimits
-from plannable.runtime.devices import graphed
+from plannable.runtime.devices import drawing_random_numbers, graphed
 from plannable.runtime.errors import require
 from plannable.tasks.base import Task
-from plannable.tasks.observation import Cost, GoalObservation, Hybrid, make_cost
+from plannable.tasks.goals import Grounded, Rewarded
+from plannable.tasks.grounding import Grounding
+from plannable.tasks.observation import Cost, Costs, GoalObservation, Hybrid, make_cost
+from plannable.tasks.returns import Return
 from plannable.world.rollouts import Predicate
 from plannable.world.world_model import WorldModel
 
@@ -95,6 +98,10 @@ def limits_in(model: WorldModel, state: State) -> Limits:
         return ()
     last = (state.command(model.config.action_width) * codec.std + codec.mean).cpu().numpy()
     return normalised(model, CommandLimits.of(codec.space, model.schema), estimated(model, last, state))
+
+
+def _unearned(task: Return, imagined: Imagined) -> Costs:
+    return task.charge(imagined.state, imagined.candidates, imagined.expected)
 
 
 class LocalPolicy:
@@ -157,6 +164,8 @@ class LocalPolicy:
         # Most of a small model's decision is the overhead of calls, which this mode cuts. Others may need autograd.
         is_plain = is_fast and device.type == "cpu" and not (self._has_users_cost or constraint)
         self._mode: Callable[[], Any] = torch.inference_mode if is_plain else nullcontext
+        self.grounding = Grounding(model)
+        self._return: tuple[Tensor, Return] | None = None  # of the latest reward, with its embedding
         self.generator = torch.Generator(device).manual_seed(seed)
         self._encoder = None if model.is_wrapped else graphed(lambda *inputs: (running.encoder(*inputs),), device)
         # A user's code may wait for the device, which a CUDA graph cannot.
@@ -172,6 +181,10 @@ class LocalPolicy:
         latents = self.running.encode(observation, encoder and (lambda *inputs: encoder(*inputs)[0])).latent
         require(latents.isfinite().all(), "The observation is so far out of range that its latent is NaN or infinite.")
         return self.profile.at(latents.cpu().numpy())
+
+    def ground(self, task: Grounded) -> Float[np.ndarray, "*batch width"]:
+        with drawing_random_numbers():
+            return self.grounding(task)
 
     @torch.no_grad()
     def plan(
@@ -193,12 +206,9 @@ class LocalPolicy:
         target = torch.tensor(goal, dtype=torch.float32, device=model.device).view(count, goal.shape[-1])
         guess = None if previous is None else model.chunks(previous).view(count, -1, model.config.chunk)
         strays = np.zeros(count)
-        if self._checks and (task or self.task).is_place:
-            strays = np.where(np.ravel(goal_is_whole), self._unfamiliarity(target), model.novelty(target).cpu().numpy())
         if committed is not None or (model.config.novelty and state.latents[:, -1, -1].any()):
-            strays = np.maximum(strays, self._unfamiliarity(start.summary))
+            strays = self._unfamiliarity(start.summary)
         start = State(model.without_novelty(start.latents), start.actions)
-        target = model.without_novelty(target) if (task or self.task).is_place else target
         if committed is not None:
             last_action = np.reshape(committed, (count, -1, width))[:, -1]
             start = model.advance(start, model.chunks(committed).view(count, -1))
@@ -206,10 +216,19 @@ class LocalPolicy:
             last_action = np.reshape(previous, (count, -1, width))[:, model.action_block - 1]
         elif last_action is None and state.actions.size:
             last_action = state.actions[:, -1, -1]
+        if isinstance(task, Grounded):  # From here on, its goal is one place.
+            target, task = task.destination(self.running, start, target), self._earning(task, target[0])
+        if (task or self.task).is_place:
+            if self._checks:
+                doubts = np.where(
+                    np.ravel(goal_is_whole), self._unfamiliarity(target), model.novelty(target).cpu().numpy()
+                )
+                strays = np.maximum(strays, doubts)
+            target = model.without_novelty(target)
         told = self.limits.at_rest({}, count) if last_action is None else np.reshape(last_action, (count, width))
         last = estimated(model, told, start)
         limits = self.limits.tightened(None if max_change is None else np.reshape(max_change, (-1, width)))
-        with nullcontext() if task else self._mode():
+        with self._mode() if task is None or isinstance(task, Return) else nullcontext():
             plans, statuses, own, remaining = self.search(
                 start, target, guess, committed is None, normalised(model, limits, last), task
             )
@@ -251,7 +270,8 @@ class LocalPolicy:
         quick, careful = self._graphs if self._graphs and task is None else plain
         is_place = (task or self.task).is_place
         aim, remaining = strategy.aim(self.running, state, goal) if is_place else (goal, goal.new_zeros(len(goal)))
-        remaining = remaining if is_place and (task or self.cost_name != "custom") else remaining * torch.nan
+        can_end = is_place and (not isinstance(task, Return) if task else self.cost_name != "custom")
+        remaining = remaining if can_end else remaining * torch.nan
         inputs = (*state.tensors, goal.new_full((len(goal),), observed, dtype=torch.bool), aim)
         plans, verdicts, strays, mendable = quick(*inputs, guess, *limits)
         if mendable.any():
@@ -270,6 +290,7 @@ class LocalPolicy:
         cost = partial(task.score, model) if task else self.cost
         penalties: list[Penalty] = [self._constraint] if self._constraint else []
         penalties += strategy.penalties(model) + [partial(novelty, model)] * careful
+        penalties += [partial(_unearned, task)] if isinstance(task, Return) else []
         draws = settings.futures, strategy.horizon
         risk = Risk(self._risk, model.heads[Noise].draw(draws, self.generator)) if self._risk else None
         problem = pose(model, state, goal, cost, limits, penalties, risk, bounds=self._bounds)
@@ -284,14 +305,19 @@ class LocalPolicy:
                 problem = replace(problem, unit=drawn[:, :, :1].std(1, keepdim=True).mean(-1, keepdim=True))
         plans = planner.plan(problem, self.generator, plans).actions if planner else plans
         plans = as_commands(model, plans[:, None], limits)[:, 0]
-        plans = self._preferred(state, goal, cost, first, plans) if careful else plans
+        plans = self._preferred(task, state, goal, cost, first, plans) if careful else plans
         return self._judged(state, goal, cost if task or self._has_users_cost else None, plans, observed)
 
-    def _preferred(self, state: State, goal: Tensor, cost: Cost, bold: Plans, careful: Plans) -> Plans:
+    def _preferred(
+        self, task: Task | None, state: State, goal: Tensor, cost: Cost, bold: Plans, careful: Plans
+    ) -> Plans:
         """Standing still is always familiar, so a careful plan that gets nowhere loses to one that is mildly OOD."""
         both, settings = torch.stack([bold, careful], 1), self.model.recipe.planning
         paths = self.running.predict(state, both)
-        costs = cost(torch.cat([paths, state.summary[:, None, None].expand_as(paths[:, :1])], 1), goal)
+        with_rest = torch.cat([paths, state.summary[:, None, None].expand_as(paths[:, :1])], 1)
+        costs = cost(with_rest, goal)
+        if isinstance(task, Return):
+            costs = costs + task.charge(state, both[:, [0, 1, 1]], with_rest)
         gains = costs[:, 2:] - costs[:, :2]
         is_mild = self.running.ood_score(state, bold, paths[:, 0], observed=False)[:, -1] < settings.mild
         keeps_bold = is_mild & (gains[:, 0] > 0) & (gains[:, 1] < settings.progress * gains[:, 0])
@@ -329,8 +355,17 @@ class LocalPolicy:
 
     def _strategy_for(self, task: Task | None) -> Strategy:
         """Routes and the prior lead only to places, so any other task gets a plain search."""
+        if isinstance(task, Return) and not isinstance(self.strategy.search, SamplingPlanner | None):
+            return make_strategy("auto", self.model)  # since the others see no cost of actions
         is_guided = self.strategy.subgoals or self.strategy.proposals
         return make_strategy("cem", self.model) if task and not task.is_place and is_guided else self.strategy
+
+    def _earning(self, task: Grounded, embedding: Tensor) -> Return | None:
+        if not isinstance(task, Rewarded):
+            return None
+        if self._return is None or not torch.equal(self._return[0], embedding):
+            self._return = embedding.clone(), Return.of(self.model, embedding)
+        return self._return[1]
 
     def to_commands(self, plans: Plans, limits: CommandLimits, last: np.ndarray) -> Float[np.ndarray, "n steps action"]:
         """A robot that starts outside the bounds comes into them no faster than it may move."""

@@ -34,7 +34,7 @@ class ProgressWatch:
     def see(self, gaps: Float[np.ndarray, "n"], remaining: Float[np.ndarray, "n"]) -> None:
         """`gaps` are squared distances from the goal over its radius. Where `remaining` is NaN, nothing is told."""
         settings, was_reached, is_near = self._settings, self.is_reached, (gaps <= 1) & np.isfinite(remaining)
-        self._gap.see(gaps, ~is_near)
+        self._gap.see(gaps.clip(max=1), ~is_near)
         self._remaining.see(remaining, was_reached)
         has_arrived = ((gaps <= settings.exactly) & (self._latest <= 1)) | (self._gap.age >= settings.settling)
         self.is_reached = is_near & (has_arrived | was_reached)

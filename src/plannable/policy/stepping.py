@@ -19,6 +19,7 @@ from plannable.policy.progress import ProgressWatch
 from plannable.policy.safety import CommandLimits, Faults, FreezeWatch, faults_of
 from plannable.runtime.errors import PlannableError, require
 from plannable.tasks.base import Task
+from plannable.tasks.goals import Grounded, as_goal
 
 Chunk = Float[np.ndarray, "n block action"]
 
@@ -63,13 +64,10 @@ class SteppedAgent:
         self.status, self.holding, self.fault, self.decisions = "idle", False, None, 0
 
     def reset(self, goal: Observation | Task) -> None:
-        """Forget the past, and head for `goal`, which is an observation or a task."""
+        """Forget the past, and head for `goal`: all or part of an observation, a path, a sentence or a task."""
+        goal = as_goal(goal, self._profile.inputs)
         if isinstance(goal, Task):
-            embedding = np.asarray(goal.embed(lambda observation: self.policy.encode(observation).latent), np.float32)
-            self._begin(batch := embedding.shape[:-1])
-            self._task = goal
-            self._goal = embedding.reshape(math.prod(batch), embedding.shape[-1])
-            self._goal_is_whole = goal.is_place
+            self._pursue(goal, self._embedded(goal))
             return
         seen, batch = self._profile.inputs.checked(goal)
         self._task, self._goal = None, self.policy.encode(seen).latent
@@ -129,6 +127,16 @@ class SteppedAgent:
         self._freezes.narrow(keep)
         self._progress.narrow(keep)
 
+    def _embedded(self, task: Task) -> np.ndarray:
+        if isinstance(task, Grounded):
+            return self.policy.ground(task)
+        return np.asarray(task.embed(lambda observation: self.policy.encode(observation).latent), np.float32)
+
+    def _pursue(self, task: Task, embedding: np.ndarray) -> None:
+        self._begin(batch := embedding.shape[:-1])
+        self._task, self._goal_is_whole = task, task.is_place
+        self._goal = embedding.reshape(math.prod(batch), embedding.shape[-1])
+
     def _begin(self, batch: tuple[int, ...]) -> None:
         count, profile = math.prod(batch), self._profile
         self._batch, self._steps, self.status, self.holding = batch, 0, "idle", False
@@ -144,6 +152,8 @@ class SteppedAgent:
 
     def _read(self, observation: Observation, last_action: Any) -> tuple[Seen, Faults]:
         seen, batch = self._profile.inputs.checked(observation, must_be_finite=False)
+        if batch and self._task and not (self._batch or self._steps):  # One task may serve a whole batch.
+            self._pursue(self._task, np.broadcast_to(self._goal[0], (*batch, self._goal.shape[1])))
         require(batch == self._batch, f"The agent was reset with the batch shape {self._batch}, not {batch}.")
         self._note_executed(last_action)
         return seen, {}
@@ -192,6 +202,8 @@ class SteppedAgent:
     def _gaps(self, state: Trail, seen: Seen) -> Float[np.ndarray, "n"]:
         """Measure to the goal in its radii, squared. One that leaves modalities out is compared with the like."""
         latent, shared = state.latent, {name: seen[name] for name in self._goal_names if name in seen}
+        if isinstance(self._task, Grounded) and self._profile.goal_radius and self._profile.is_reliable:
+            return np.asarray(self._task.gaps(latent, self._goal).min(1) / self._profile.goal_radius)
         if not (self._profile.goal_radius and self._profile.is_reliable and self._goal.shape == latent.shape):
             return np.full(len(latent), np.inf)
         if 0 < len(shared) < len(seen):

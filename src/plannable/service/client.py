@@ -14,10 +14,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
-from PIL import Image
 
 from plannable.data.episode import is_image
-from plannable.data.images import fitted_size
+from plannable.data.images import fitted_size, resized
 from plannable.data.transitions import Trail, Transitions
 from plannable.fleet.ledger import LOCAL
 from plannable.policy.interface import Decision, Profile, Receipt
@@ -25,6 +24,7 @@ from plannable.policy.stepping import ServedAgent
 from plannable.runtime.errors import PlannableError, require
 from plannable.service.wire import packed, unpack_object
 from plannable.tasks.base import Task
+from plannable.tasks.goals import Examples, Grounded, Labelled, LabelledReward, Reward, Rewarded, Sentence, Values
 
 
 class Unavailable(PlannableError):
@@ -213,11 +213,34 @@ class Client:
         task: Task | None = None,
     ) -> Decision:
         require(
-            task is None, "A task's code cannot travel to the server. Give an observation as the goal, or use a Fleet."
+            task is None or isinstance(task, Grounded),
+            "The code of your own task cannot travel to the server. Give a built-in kind of goal, or use a Fleet.",
         )
+        goal = goal.reshape(-1, goal.shape[-1])[0] if isinstance(task, Rewarded) else goal
         query = {"goal": goal, "committed": committed, "previous": previous, "goal_is_whole": goal_is_whole}
         query |= {"last_action": last_action, "max_change": max_change}
+        query |= {"kind": task.kind} if isinstance(task, Grounded) else {}
         return Decision(**self._ask("/plan", state=vars(state), **query))
+
+    def ground(self, task: Grounded) -> np.ndarray:
+        """A reward function stays here. It labels the server's logbook, which takes a token that may update."""
+        inputs = self.profile.inputs
+        if isinstance(task, Reward) and task.function:
+            task = LabelledReward(task.labels(self.logbook(task.takes()), inputs))
+        query: dict[str, Any]
+        match task:
+            case Examples():
+                query = {"examples": task.stacked(inputs)}
+            case Values():
+                query = dict(zip(("values", "observation"), (x or None for x in task.split(inputs)), strict=True))
+            case Sentence():
+                query = {"sentence": task.text}
+            case _:
+                query = {"reward": task.rewards if isinstance(task, LabelledReward) else "logged"}
+        return self._ask("/goal", **query)["goal"]
+
+    def logbook(self, of: Labelled | None = None) -> dict[str, np.ndarray]:
+        return {name: np.asarray(rows) for name, rows in self._ask("/logbook", of=of).items()}
 
     def agent(self, **options: Any) -> ServedAgent:
         return ServedAgent(self, **options)
@@ -270,4 +293,4 @@ def _stored(frames: np.ndarray) -> np.ndarray:
     """Shrink them to the size that the ledger keeps, since a chunk of full frames may not fit in a request."""
     if not is_image(frames.shape[1:]) or (size := fitted_size(*frames.shape[1:3])) == frames.shape[1:3]:
         return frames
-    return np.array([Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR) for frame in frames])
+    return np.array([resized(frame, size) for frame in frames])

@@ -22,7 +22,9 @@ from plannable.service.schemas import Packed, Picture, Query, Report, State
 from plannable.service.wire import MAX_AXES, listed, packed, unpacked
 
 
-def numbers(given: Packed | list[Any], name: str, dtype: type = np.float32, may_lack: bool = False) -> np.ndarray:
+def numbers(
+    given: Packed | list[Any] | float, name: str, dtype: type = np.float32, may_lack: bool = False
+) -> np.ndarray:
     try:
         with np.errstate(over="ignore"):
             values = unpacked(**vars(given)) if isinstance(given, Packed) else given

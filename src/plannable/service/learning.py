@@ -85,7 +85,9 @@ MOST_PRIORITIES = 48
 
 def may_update(request: Request) -> None:
     if not request.scope["member"].may_update:
-        raise Refusal(403, "This token may not change the model. Make one with `plannable token --may-update`.")
+        raise Refusal(
+            403, "This token may not change the model or read its data. Make one with `plannable token --may-update`."
+        )
 
 
 class Learning:

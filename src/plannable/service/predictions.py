@@ -23,12 +23,13 @@ from plannable.data.transitions import Trail
 from plannable.fleet.fleet import Fleet
 from plannable.model.dynamics import State
 from plannable.model.latent_model import check_broadcast, checked_actions
-from plannable.model.recipe import MAX_CHUNKS
+from plannable.model.recipe import MAX_CHUNKS, PLACES
 from plannable.policy.local import as_state
 from plannable.runtime.errors import require
 from plannable.service import schemas
 from plannable.service.access import Limits, at_most, overloaded
 from plannable.service.converting import answer, decoded, numbers, trail_of
+from plannable.tasks.goals import Grounded, Rewarded
 
 QUICK = 0.02  # seconds
 MOST_SHAPES = 256
@@ -53,10 +54,11 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1)
         self._seconds_per_row: dict[Hashable, float] = {}  # in the last batch of each shape
 
-    async def __call__(self, arrays: Arrays) -> Arrays:
+    async def __call__(self, arrays: Arrays, company: Hashable = None) -> Arrays:
+        """It runs only beside requests that ask for the same `company`."""
         if self._estimate(self._queue) > self._wait_seconds:
             raise overloaded()
-        key = tuple((name, x.shape[1:], x.dtype) for name, x in arrays.items())
+        key = company, *((name, x.shape[1:], x.dtype) for name, x in arrays.items())
         waiting = _Waiting(arrays, len(next(iter(arrays.values()))), key, asyncio.get_running_loop().create_future())
         self._queue.append(waiting)
         if self._task is None or self._task.done():
@@ -136,10 +138,10 @@ class Predictions:
         return answer(_shaped(await self._rollouts(rows), batch), query)
 
     async def plan(self, query: schemas.Plan) -> Response:
-        """Give the default agent's plan from a state to a goal latent."""
+        """Give the default agent's plan from a state to a goal latent, or for a task."""
         state, block = self._state(query.state), self._fleet.profile.action_block
-        arrays = {"latents": (state.latents, 2), "between": (state.actions, 3), **self._goal(query.goal)}
-        arrays["whole"] = np.array(query.goal_is_whole), 0
+        arrays = {"latents": (state.latents, 2), "between": (state.actions, 3), **self._goal(query.goal, query.kind)}
+        arrays |= {"whole": (np.array(query.goal_is_whole), 0), "kind": (np.array(query.kind), 0)}
         for name, given in (("committed", query.committed), ("previous", query.previous)):
             if given is not None:
                 arrays[name] = self._actions(given, name)[..., : (MAX_CHUNKS + 1) * block, :], 2
@@ -154,7 +156,8 @@ class Predictions:
                 require(values.shape[-1:] == (width,) and values.size, f"'{name}' must have the shape (..., {width}).")
                 arrays[name] = values, 1
         rows, batch = _as_rows(arrays, self._limits.plans, "problems")
-        results = await self._plans(rows)
+        reward = hash(rows["goal"][0].tobytes()) if query.kind == Rewarded.kind else None
+        results = await self._plans(rows, (query.kind, reward))
         return answer(_shaped(results, batch) | {"version": results["version"][0]}, query)
 
     def branch(self, query: schemas.Branch) -> Response:
@@ -183,10 +186,14 @@ class Predictions:
         profile = self._fleet.profile
         return checked_actions(numbers(given, name), profile.space, profile.action_block).numpy()
 
-    def _goal(self, given: Any) -> dict[str, Any]:
+    def _goal(self, given: Any, kind: str = "latent") -> dict[str, Any]:
         if given is None:
             return {}
         goal, width = numbers(given, "goal"), self._fleet.profile.latent
+        if kind == Rewarded.kind:
+            require(goal.ndim == 1 and len(goal) > PLACES * (width + 1), "'goal' must be one reward, as /goal gave it.")
+            return {"goal": (goal, 1)}
+        width = PLACES * (width + 1) if kind == Grounded.kind else width
         require(
             goal.shape[-1:] == (width,) and goal.size, f"'goal' must have the shape (..., {width}), not {goal.shape}."
         )
@@ -209,8 +216,9 @@ class Predictions:
         return {**tensors, "stop": rollout.stop, "ceiling": np.full(len(rollout.stop), rollout.ceiling)}
 
     def _planned(self, rows: Arrays) -> Arrays:
+        task = {kind.kind: kind() for kind in (Grounded, Rewarded)}.get(rows["kind"][0])
         given = map(rows.get, ("committed", "previous", "whole", "last_action", "max_change"))
-        decision = self._fleet.plan(Trail(rows["latents"], rows["between"]), rows["goal"], *given)
+        decision = self._fleet.plan(Trail(rows["latents"], rows["between"]), rows["goal"], *given, task)
         return vars(decision) | {"version": np.full(len(decision.status), decision.version)}
 
 

@@ -63,9 +63,31 @@ class Branch(Query):
     goal: Array | None = None
 
 
+class Goal(Query):
+    """Exactly one kind of goal."""
+
+    examples: Observation | None = Field(None, description="The last leading axis runs over them")
+    values: dict[Name, Packed | list[Any] | float] | None = Field(
+        None, description="By the name of a vector or of one dimension, with null where any value will do"
+    )
+    observation: Observation | None = Field(None, description="What goes with the values, such as a picture")
+    sentence: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    reward: Literal["logged"] | Packed | list[Any] | None = Field(
+        None, description="The logged one, or one for each moment of /logbook"
+    )
+
+
+class Logbook(Query):
+    of: Literal["state", "observation"] | None = Field(None, description="By default the state, if one was logged")
+
+
+Kind = Literal["latent", "places", "rewards"]
+
+
 class Plan(Query):
     state: State
-    goal: Array = Field(description="(..., latent)")
+    goal: Array = Field(description="(..., latent), or what /goal gave")
+    kind: Kind = Field("latent", description="Of the goal, as /goal gave it")
     goal_is_whole: bool = Field(True, description="False if the goal's observation left out modalities")
     committed: Array | None = Field(None, description="A chunk that will run first")
     previous: Array | None = Field(None, description="The last plan, from which the search starts")
@@ -116,6 +138,11 @@ class TreeAnswer(BaseModel):
     epistemic: Array
     aleatoric: Array
     stop: list[str]
+
+
+class GoalAnswer(BaseModel):
+    kind: Kind
+    goal: Array
 
 
 class PlanAnswer(BaseModel):

@@ -21,6 +21,7 @@ from plannable.fleet.ledger import Conflict
 from plannable.runtime.errors import PlannableError, require, require_positive
 from plannable.service.access import Limits, Member, Refusal, read_members
 from plannable.service.gate import Gate, error_response, is_loopback
+from plannable.service.goals import Goals
 from plannable.service.learning import POLICY, Learning, Metrics, status_page
 from plannable.service.predictions import Predictions
 from plannable.service.schemas import Failure
@@ -32,6 +33,7 @@ def make_app(fleet: Fleet, members: Mapping[str, Member] | None = None, limits: 
     app = FastAPI(title="plannable", redoc_url=None, responses={"4XX": {"model": Failure}, 503: {"model": Failure}})
     app.state.learning = learning = Learning(fleet, limits, metrics)
     app.include_router(Predictions(fleet, limits).router)
+    app.include_router(Goals(fleet, limits).router)
     app.include_router(learning.router)
     app.add_middleware(Gate, members=members, limits=limits, metrics=metrics)
     for kind in (PlannableError, RequestValidationError, HTTPException, OSError):

@@ -68,7 +68,7 @@ class TrainConfig:
     stop_gradient: bool = False
     """Stop the gradient at the prediction's target."""
     sentence_encoder: str = SENTENCE_ENCODER
-    """For text: the hub name or the folder of a frozen encoder."""
+    """For text and for new wordings of tasks: the hub name or the folder of a frozen encoder."""
     settings: tuple[str, ...] = ()
     """Changes to the recipe, such as heads.reach.expectile=0.8."""
 
@@ -99,6 +99,7 @@ class TrainConfig:
         encoders |= {"text": {"weights": self.sentence_encoder}} if self.sentence_encoder != SENTENCE_ENCODER else {}
         recipe = changed(Recipe(), PRESETS[self.preset])
         recipe = changed(recipe, {"model": given("action_block", "latent"), "training": training, "encoders": encoders})
+        recipe = changed(recipe, {"heads": {"endings": {"encoder": self.sentence_encoder}}})
         if width := self.width:
             predictor = {"width": width, "hidden": 2 * width, "depth": 3}
             recipe = changed(recipe, {"model": {"predictor": predictor, "projector": 2 * width}})

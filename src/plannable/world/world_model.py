@@ -15,8 +15,11 @@ from plannable.data.corpus import Corpus
 from plannable.data.episode import text_to_rows
 from plannable.data.observations import Inputs, Observation
 from plannable.data.schema import Field, Schema
+from plannable.data.store import LISTED_TASKS
 from plannable.heads.base import Head, Heads, fit_heads
 from plannable.heads.decoder import Readings, SensorDecoder
+from plannable.heads.distances import Reach
+from plannable.heads.endings import Endings
 from plannable.heads.image_decoder import ImageDecoder
 from plannable.heads.memory import Memory, Recollection
 from plannable.heads.noise import Noise
@@ -85,13 +88,13 @@ class WorldModel(LatentModel):
         fork._modules, fork.record, fork.heads = dict(self._modules), dict(self.record), heads or self.heads
         return fork
 
-    def with_head(self, kind: type[Head]) -> "WorldModel":
-        """Return this model, or if it lacks that head, a copy for which it is fitted on the remembered latents."""
-        if kind in self.heads:
+    def with_head(self, kind: type[Head], labels: Any = None) -> "WorldModel":
+        """Return this model, or a copy for which that head is fitted on the memory if it lacks it or gets `labels`."""
+        if kind in self.heads and labels is None:
             return self
         table = self.heads[Memory].experience().table(self)
         steps = min(self.recipe.fitting.base_steps, self.record.get("fit_steps", math.inf))
-        return self.fork(fit_heads(self, table, table.acted, steps, [kind.name], heads=self.heads))
+        return self.fork(fit_heads(self, table, table.acted, steps, [kind.name], heads=self.heads, labels=labels))
 
     @torch.no_grad()
     def encode(self, observation: Observation, encoder: Callable[..., Tensor] | None = None) -> State:
@@ -237,6 +240,9 @@ class WorldModel(LatentModel):
     def is_near(self, latents: Latent, goals: Tensor) -> Bool[Tensor, "*batch"]:
         return (latents - goals).square().mean(-1) <= self.heads[Uncertainty].goal_radius
 
+    def steps_between(self, latents: Latent, goals: Tensor, change: Tensor | None = None) -> Float[Tensor, "*batch"]:
+        return self.heads[Reach](latents, goals, change)
+
     def signal_ratios(self, state: State, chunks: Tensor, latents: Tensor) -> Float[Tensor, "*batch chunks signals"]:
         """Divide each sign of unfamiliarity in the prediction `latents` by its limit. The first is the start's."""
         uncertainty = self.heads[Uncertainty]
@@ -293,6 +299,7 @@ class WorldModel(LatentModel):
             "fingerprint": self.fingerprint(),
             "config": asdict(self.config),
             "fitted": list(self.heads.by_name),
+            "tasks": self.heads[Endings].sentences[:LISTED_TASKS] if Endings in self.heads else [],
             "schema": self.schema.to_json(),
             **{key: value for key, value in self.record.items() if key != "curve" and not key.startswith("train_")},
         }

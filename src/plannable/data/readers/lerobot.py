@@ -14,6 +14,7 @@ from plannable.data.images import fitted_size
 from plannable.data.readers import decoding, lance
 from plannable.data.readers.encoded import arrow_blocks
 from plannable.data.readers.source import Feature, Request, Source, inside, reading
+from plannable.data.store import LISTED_TASKS
 from plannable.runtime.errors import PlannableError, require
 from plannable.runtime.files import read_json
 
@@ -22,7 +23,6 @@ VERSIONS = ("v2.0", "v2.1", "v3.0")
 TASK, TIME, STEP = "task", "timestamp", "frame_index"
 BOOKKEEPING = ("episode_index", "index", "task_index")
 STATES = ("observation.environment_state", "observation.state", "state")
-LISTED_TASKS = 20
 
 Record = dict[str, Any]  # an episode's entry in meta/episodes
 

@@ -18,6 +18,7 @@ from plannable.runtime.files import read_json
 
 METADATA, MAIN = "metadata.json", "main_data.hdf5"
 GOALS = ("desired_goal", "achieved_goal")  # of a goal-conditioned task, and no part of its world
+OUTCOMES = ("rewards", "terminations")
 
 Space = dict[str, Any]
 
@@ -44,7 +45,8 @@ def open_source(request: Request) -> Source:
             for name, key in (("observations", "observation_space"), ("actions", "action_space"))
         )
         observed = [name for name, space in seen.items() if not name.endswith(GOALS) and space["type"] != "Text"]
-        spaces, space = seen | actions, _bounds(actions)
+        outcomes: dict[str, Space] = {x: {"type": "Box", "shape": (), "dtype": "float64"} for x in OUTCOMES}
+        spaces, space = seen | actions | outcomes, _bounds(actions)
         features = {name: _feature(name, leaf) for name, leaf in spaces.items()}
 
     def read(episode: int, name: str) -> Iterator[np.ndarray]:
@@ -78,7 +80,7 @@ class _Hdf5:
         for block in array_blocks(array, 0, len(array), self._path):
             with reading(self._path):
                 yield from image_blocks(block) if picture and array.ndim <= 2 else [block]
-        if name.startswith("actions"):
+        if name.startswith(("actions", *OUTCOMES)):
             yield array[-1:]  # so that every column has a row per frame
 
 

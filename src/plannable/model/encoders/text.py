@@ -29,18 +29,18 @@ class TextEncoder(VectorEncoder):
 
     @classmethod
     def configure(cls, settings: Settings, corpus: Corpus, modality: str, recipe: Recipe) -> tuple[Shape, Settings]:
-        return corpus.observations[modality].row_shape, replace(settings, width=len(_embedding(settings.weights, "")))
+        return corpus.observations[modality].row_shape, replace(settings, width=len(embedding(settings.weights, "")))
 
     def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__(shape, settings, settings.width, shared_scale=True)
 
     def prepare(self, raw: UInt8[Tensor, "n bytes"]) -> Float[Tensor, "n features"]:
-        return torch.stack([_embedding(self.settings.weights, x) for x in rows_to_text(raw.numpy()).tolist()]).half()
+        return torch.stack([embedding(self.settings.weights, x) for x in rows_to_text(raw.numpy()).tolist()]).half()
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(32_768)
 @torch.no_grad()
-def _embedding(encoder: str, text: str) -> Float[Tensor, "width"]:
+def embedding(encoder: str, text: str) -> Float[Tensor, "width"]:
     """Take the mean of the tokens, at unit length. A recording repeats few texts, so each is computed once."""
     tokenizer, network = _loaded(encoder)
     with torch.autocast("cpu", enabled=False):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import plannable
-from benchmarks.safety import servo_episodes
+from benchmarks.safety import CENTRE, servo_episodes
 from plannable.cli.main import main
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -49,6 +50,11 @@ def room_model(room_data):
 @pytest.fixture(scope="session")
 def servo_model(tmp_path_factory):
     folder, episodes = tmp_path_factory.mktemp("servo"), servo_episodes(120, 100, np.random.default_rng(0))
+    for index, episode in enumerate(episodes):
+        joints = episode.observations["sensors"] - CENTRE
+        task = "{} the shoulder and {} the elbow".format(*np.where(joints[-1] > 0, "raise", "lower"))
+        rewards = -np.linalg.norm(joints[1:] - (0.4, 0.3), axis=1)
+        episodes[index] = replace(episode, rewards=rewards, task=task if np.abs(joints[-1]).min() > 0.15 else None)
     data = plannable.write_dataset(episodes, folder / "data", rate=30, names={"sensors": ["q0", "q1"]})
     plannable.train(
         data,

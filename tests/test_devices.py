@@ -221,6 +221,7 @@ def test_every_fitted_head_keeps_to_its_device(trained):
         )[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
         "image_decoder": lambda part: part(z),
+        "logbook": lambda part: part.moments.latent,
         "anchors": lambda part: model.encoder(*part.inputs, present=part.present),
     }
     with torch.no_grad(), AsOnAGpu(), NoUploads():

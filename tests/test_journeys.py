@@ -42,6 +42,7 @@ GIVES = {  # what must hold once a page's code has run
     "data.md": lambda x: np.array_equal(x.stored[0].actions, x.actions) and x.stored.schema.rate == 30,
     "environments.md": lambda x: plannable.open_dataset("cart").action_space.choices == 2,
     "extending.md": lambda x: x.agent.is_met is False and x.action.any(),
+    "goals.md": lambda x: x.action.shape == (2,) and x.agent.decisions == 1,
     "loop.md": lambda x: len(x.ledger) == 1 and x.reward.shape == (8,),
     "planning.md": lambda x: x.actions.shape == (1, 5, 2) and x.agent.status != "idle",
     "safety.md": lambda x: x.command.shape == (2,) and x.robot.status != "fault",
@@ -110,8 +111,10 @@ def test_commands_in_the_docs_run(page, room_model, room_data, tiny_data, tmp_pa
             command = tiny(parse(shlex.split(line, comments=True)[1:]))
             output = command.run(silent)
             assert json.loads(json.dumps(output, allow_nan=False)).keys() == output.keys()
-            is_offline = getattr(command, "suite", "") is None and hasattr(command, "ahead")
-            assert ("holding still" if is_offline else SAYS[type(command).__name__]) in command.summarise(output)
+            said = SAYS[type(command).__name__]
+            if getattr(command, "suite", "") is None and hasattr(command, "ahead"):
+                said = "return" if command.task else "holding still"
+            assert said in command.summarise(output)
             assert getattr(command, "out", None) is None or command.out.exists()
             assert "token" not in output or digest(output["token"]) in read_members(command.tokens)
 
@@ -120,6 +123,7 @@ def tiny(command):
     smaller = {"goals": 2, "fitting": plannable.FitConfig(steps=2), "overwrite": True}
     if hasattr(command, "training"):
         smaller["training"] = replace(command.training, steps=2, minutes=None, batch=8)
+    smaller |= {"steps": 10} if getattr(command, "task", ()) else {}
     if isinstance(getattr(command, "episodes", None), int):
         smaller |= {"episodes": 4, "steps": 40}
     return replace(command, **{name: value for name, value in smaller.items() if hasattr(command, name)})

@@ -56,8 +56,9 @@ def lerobot(request, tmp_path):
 
 def test_lerobot(lerobot, tmp_path, cli):
     assert cli("inspect", lerobot)["frames"] == sum(toy.LENGTHS)
-    assert cli("import", lerobot, "--out", tmp_path / "data")["origin"]["unused_columns"] == ["task"]
+    assert cli("import", lerobot, "--out", tmp_path / "data")["origin"]["columns"]["task"] == "task"
     data = plannable.open_dataset(tmp_path / "data")
+    assert tuple(episode.task for episode in data) == toy.TASKS
     assert_toy(data, lambda e: e.observations["observation.state"], "observation.images.top", lossy=4)
     assert_toy(data, lambda e: e.state, "observation.images.wrist")
     later = import_dataset(lerobot, tmp_path / "text", ColumnChoice(("*top", "task")), episodes=range(2, 3))
@@ -154,7 +155,9 @@ def test_minari(tmp_path, monkeypatch, storage):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     seen = {"camera": gym.spaces.Box(0, 255, (64, 64, 3), np.uint8), "position": gym.spaces.Box(-99, 99, (2,))}
     buffers = [
-        EpisodeBuffer(None, None, None, {"camera": x, "position": p}, a[:-1], *[[False] * (len(a) - 1)] * 3)
+        EpisodeBuffer(
+            None, None, None, {"camera": x, "position": p}, a[:-1], p[1:, 0], p[1:, 0] == p[-1, 0], p[1:, 0] < 0
+        )
         for p, x, a in toy.EPISODES
     ]
     spaces = {"observation_space": gym.spaces.Dict(seen), "action_space": gym.spaces.Box(0, 3, (2,))}
@@ -163,6 +166,7 @@ def test_minari(tmp_path, monkeypatch, storage):
     assert_toy(data, lambda e: e.observations["observations/position"], "pixels", lossy=2)
     np.testing.assert_array_equal(data[1].observations["pixels"], written[1].observations["camera"])
     assert data.action_space.high == (3, 3)
+    assert (data[1].rewards.tolist(), data[1].terminated) == (written[1].rewards.tolist(), True)
 
 
 def test_ogbench(tmp_path):

@@ -4,6 +4,7 @@
 models of `benchmarks.worlds`. Sentences need the `pretrained` extra.
 """
 
+import itertools
 import time
 import warnings
 from dataclasses import replace
@@ -32,9 +33,18 @@ FAR = 0.2  # m, from the gripper to the cube
 def given(agent, suite, goal, judge=None):
     """Run a suite in which the agent gets `goal` in place of the goals' pictures."""
 
+    clock = itertools.count()
+
     class Runs(SimulatedRuns):
         def observe_goals(self, model):
             return goal
+
+        def observe(self, model, rows):
+            """It decides on one frame of a chunk, and drawing is slow."""
+            if next(clock) % model.action_block == 0:
+                self.frames = np.zeros((len(rows), *(seen := super().observe(model, rows)).shape[1:]), seen.dtype)
+                self.frames[rows] = seen
+            return self.frames[rows]
 
         def has_reached(self):
             return judge(self.states) if judge else super().has_reached()

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import settings
+from light import UNUSED, light
 
 import plannable
 from benchmarks.safety import CENTRE, servo_episodes
@@ -42,7 +43,7 @@ def room_data(tmp_path_factory):
 def room_model(room_data):
     """The folder of a model that is good enough to plan with."""
     out = room_data.path.with_name("model")
-    config = plannable.TrainConfig(steps=500, settings=("heads.image_decoder.steps=0.35",))
+    config = light(500, "heads.image_decoder.steps=0.35", "heads.reach.hidden=128", keeps=(*UNUSED, "heads.noise"))
     plannable.train(room_data, out, config, device="cpu")
     return out
 
@@ -56,14 +57,8 @@ def servo_model(tmp_path_factory):
         rewards = -np.linalg.norm(joints[1:] - (0.4, 0.3), axis=1)
         episodes[index] = replace(episode, rewards=rewards, task=task if np.abs(joints[-1]).min() > 0.15 else None)
     data = plannable.write_dataset(episodes, folder / "data", rate=30, names={"sensors": ["q0", "q1"]})
-    plannable.train(
-        data,
-        folder / "model",
-        plannable.TrainConfig(
-            steps=400, batch=64, settings=("fitting.per_training_step=1.5", "heads.trm=null", "training.refine=0.7")
-        ),
-        device="cpu",
-    )
+    config = light(400, "fitting.per_training_step=2", "training.refine=0.7", batch=64, keeps=("fitting",))
+    plannable.train(data, folder / "model", config, device="cpu")
     return folder / "model"
 
 

@@ -34,7 +34,7 @@ from plannable.policy.local import LocalPolicy
 from plannable.runtime import devices, ranks
 from plannable.runtime.devices import MAX_SHAPES, compiled
 from plannable.tasks.observation import COSTS
-from plannable.training.objectives import OBJECTIVES, RolloutObjective
+from plannable.training.objectives import OBJECTIVES, FillObjective, RolloutObjective
 from plannable.training.train import build_model
 
 META = torch.device("meta")
@@ -100,6 +100,7 @@ def trained(request, tmp_path_factory):
             if request.param == "continuous"
             else rng.integers(3, size=(40, 1)),
             rng.normal(size=(41, 2)),
+            None if index > 5 else rng.normal(size=40),
         )
         for index in range(8)
     ]
@@ -159,6 +160,7 @@ def test_every_objective_keeps_to_its_device(trained, monkeypatch):
     for objective in [
         *(objective.requires_grad_() for objective in of_heads),
         rollouts,
+        FillObjective(model.encoder.requires_grad_(), torch.randn(64, len(model.encoder.owners)), 8),
         mixed,
         imagination._Practice(model.heads[ActionPrior].requires_grad_(), lessons, 8),
         repair._Realign(lambda z: -z, points),
@@ -221,6 +223,7 @@ def test_every_fitted_head_keeps_to_its_device(trained):
         )[0],
         "decoder": lambda part: part.bands(latents[:, None].expand(-1, 16, -1, -1), 0.9, None),
         "image_decoder": lambda part: part(z),
+        "value": lambda part: part(latents, chunks),
         "logbook": lambda part: part.moments.latent,
         "anchors": lambda part: model.encoder(*part.inputs, present=part.present),
     }
@@ -235,7 +238,11 @@ def test_the_fast_copy_of_each_head_agrees_with_the_plain_one(room_model, dtype)
     model = plannable.load(room_model, "cpu")
     fast, latents = optimised(model, dtype), model.heads[Memory].latents[::97].float()
     for name in ("reach", "trm", "task", "prior"):
-        inputs = (latents, latents.roll(7, 0), *[torch.full((len(latents),), 20.0), latents[:, :0]] * (name == "prior"))
+        inputs = (
+            latents,
+            latents.roll(7, 0),
+            *[torch.full((len(latents),), 20.0), latents[:, :0], 5] * (name == "prior"),
+        )
         assert "FastLinear" in repr(fast.heads.by_name[name])
         for quick, plain in zip(*(tree_leaves(x.heads.by_name[name](*inputs)) for x in (fast, model)), strict=True):
             assert (quick - plain).norm() / plain.norm() < (1e-5 if dtype == torch.float32 else 0.02)

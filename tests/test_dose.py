@@ -1,7 +1,10 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from light import light
 
 import plannable
 from plannable.demo.running import run_demo
@@ -27,7 +30,8 @@ def test_the_response_saturates_turns_toxic_and_gets_noisier(rng):
 
 
 @pytest.mark.usefixtures("token_audit")
-def test_the_demo_gives_calibrated_bands_and_refuses_the_high_dose(tmp_path, token_audit):
+def test_the_demo_gives_calibrated_bands_and_refuses_the_high_dose(tmp_path, token_audit, monkeypatch):
+    monkeypatch.setattr("plannable.demo.running.TrainConfig", partial(light, keeps=("heads.t", "heads.decoder")))
     doses = run_demo("dose", tmp_path, scale=0.4)["doses"]
     assert [doses[name]["stop"] for name in ("low", "target", "high")] == ["horizon", "horizon", "uncertain"]
     assert doses["low"]["high"][-1][0] < doses["target"]["low"][-1][0]

@@ -7,6 +7,7 @@ from dataclasses import FrozenInstanceError
 import numpy as np
 import pytest
 import torch
+from light import light
 from outside.encoder import Fourier
 from outside.head import Height
 from outside.task import Level
@@ -35,7 +36,7 @@ def folder(tmp_path_factory):
             places.append(moved(places[-1], action))
         episodes.append(Episode({"place": np.array(places)}, actions, np.array(places)))
     data = plannable.write_dataset(episodes, folder / "data", rate=200)
-    config = TrainConfig(steps=300, batch=64, settings=(*SETTINGS, "fitting.per_training_step=1"))
+    config = light(300, *SETTINGS, "fitting.per_training_step=1", batch=64)
     plannable.train(data, folder / "model", config, device="cpu")
     return folder
 

@@ -58,6 +58,7 @@ def test_what_varies_among_examples_does_not_matter(agent):
     ends = driven(agent, Examples(list(shown)))
     assert np.abs(ends[:, 0] - 0.4).max() < 0.1
     assert np.abs(ends[2:, 1]).max() < 0.45  # so those went to no example
+    assert np.abs(driven(agent, Examples(shown), CENTRE + np.array([0.4, 0.3]), 40) - (0.4, 0.3)).max() < 0.15
 
 
 def test_a_logged_sentence_needs_no_sentence_encoder(agent, monkeypatch):

@@ -4,15 +4,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from light import light
 
 import plannable
 from benchmarks.recordings import position_error, windy_episodes
-from plannable import Episode, PlannableError, TrainConfig
+from plannable import Episode, PlannableError
 from plannable.data import writing
 from plannable.data.alignment import check_alignment
 from plannable.model.encoders.audio import AudioEncoder, log_mel
 
-QUICK = TrainConfig(steps=20, batch=16)
+QUICK = light(20, batch=16, keeps=("heads.image", "heads.t"))
 
 
 def test_a_tone_lands_in_its_mel_band():
@@ -28,7 +29,7 @@ def test_a_fact_that_only_the_sound_carries(tmp_path):
     model = plannable.train(
         data,
         tmp_path / "model",
-        TrainConfig(steps=250, batch=64, settings=("fitting.per_training_step=0.2", "training.refine=0.5")),
+        light(250, "fitting.per_training_step=0.2", "training.refine=0.5", batch=64),
         device="cpu",
     )
     fresh = list(windy_episodes("audio", 100, 1))
@@ -137,7 +138,7 @@ class Line(gym.Env):
 
 def test_an_agent_beats_random_on_replayed_goals(tmp_path):
     data = plannable.collect(Line(), tmp_path / "data", 60, steps=60)
-    model = plannable.train(data, tmp_path / "model", TrainConfig(steps=150, batch=64), device="cpu")
+    model = plannable.train(data, tmp_path / "model", light(150, batch=64), device="cpu")
     result = plannable.evaluate(model, Line(), "go25", goals=25).to_json()
     assert result["success_rate"] >= 0.9
     assert result["baselines"]["random"]["paired_gain"]["low"] > 0

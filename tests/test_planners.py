@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from light import light
 from scipy.optimize import lsq_linear
 
 import plannable
@@ -104,9 +105,7 @@ def test_discrete_actions_from_data_to_agent(tmp_path, rng):
         path = rng.uniform(-8, 8) + np.concatenate([[0], np.cumsum(actions - 1)])
         episodes.append(plannable.Episode({"position": path}, actions))
     data = plannable.write_dataset(episodes, tmp_path / "data", action_space=plannable.ActionSpace.discrete(3))
-    config = plannable.TrainConfig(
-        steps=200, batch=32, action_block=1, latent=4, settings=("training.refine=0.7", "heads.trm=null")
-    )
+    config = light(200, "training.refine=0.7", batch=32, action_block=1, latent=4)
     agent, position = plannable.Agent(plannable.train(data, tmp_path / "model", config)), -3.0
     agent.reset([4.0])
     for _ in range(12):

@@ -6,6 +6,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+from light import light
 
 import plannable
 from plannable import TrainConfig
@@ -53,6 +54,7 @@ def test_two_ranks_equal_one_process_on_the_same_batch(tiny_data, tmp_path):
 def test_torchrun_trains_one_model(tiny_data, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     options = ["--out", tmp_path / "model", "--steps", "25", "--batch", "8", "--device", "cpu", "--json"]
+    options += ["--settings", *light(25).settings]
     done = subprocess.run([*launch, "-m", "plannable", "train", tiny_data.path, *options], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert len(done.stdout.splitlines()) == 1

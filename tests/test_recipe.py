@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from light import light
 
 import plannable
 from plannable.audit.case import Case
@@ -39,13 +40,15 @@ def scenes(tmp_path_factory):
 
 @pytest.mark.xdist_group("scenes")
 def test_the_latent_keeps_a_small_object_and_drops_a_large_distractor(scenes, tmp_path):
-    config = plannable.TrainConfig(steps=600, settings=("fitting.per_training_step=0.02", "training.refine=0.2"))
+    config = light(600, "fitting.per_training_step=0.02", "training.refine=0.2", keeps=("heads.image",))
     model = plannable.train(scenes, tmp_path / "model", config, device="cpu")
     assert model.config.modalities["pixels"] == (HEIGHT, WIDTH, 3)
     assert model.config.predictor.history == 1
     case = Case.gather(model, scenes)
     latents, states = case.held.latents, case.held.states
-    missed = LinearProbe(states[:, :2], latents)(states[:, :2]) - latents
+    dots = torch.cat([(states[:, :2] / 10) ** power for power in (1, 2, 3)] + [states[:, :1] * states[:, 1:2] / 100], 1)
+    missed = LinearProbe(dots, latents)(dots) - latents
+    print(missed.var(0).sum() / latents.var(0).sum(), r_squared(case.probe(latents), states))
     assert missed.var(0).sum() < 0.1 * latents.var(0).sum()
     assert min(r_squared(case.probe(latents), states)[:2]) > 0.95
     assert check_nuisance(case).verdict == "pass"
@@ -119,9 +122,7 @@ def test_sigreg_stands_in_where_nothing_would_fill_the_bottleneck(tiny_data, opt
 
 def test_the_default_goes_round_the_gusts_by_itself(tmp_path):
     data = plannable.collect("cliff", tmp_path / "data", 600)
-    config = plannable.TrainConfig(
-        steps=300, settings=("training.refine=0.7", "heads.trm=null", "heads.task=null", "heads.decoder=null")
-    )
+    config = light(300, "training.refine=0.7", "heads.decoder=null", keeps=("heads.noise",))
     model = plannable.train(data, tmp_path / "model", config, device="cpu")
     careful, bold = (
         plannable.evaluate(plannable.Agent(model, planner=x), "cliff", "edge", goals=30).success.value

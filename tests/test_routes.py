@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from light import light
 
 import plannable
 from plannable.data.corpus import Corpus
@@ -114,12 +115,7 @@ def test_the_prior_proposes_useful_plans(room_model):
 
 def test_with_little_data_the_default_beats_a_free_search(room_data, tmp_path):
     data = plannable.write_dataset([room_data[index] for index in range(40)], tmp_path / "data")
-    model = plannable.train(
-        data,
-        tmp_path / "model",
-        plannable.TrainConfig(steps=300, settings=("heads.trm=null", "heads.task=null", "heads.image_decoder=null")),
-        device="cpu",
-    )
+    model = plannable.train(data, tmp_path / "model", light(300), device="cpu")
     default, free = (plannable.evaluate(model, "tworoom", "detour", planner=x, goals=40).success for x in (None, "cem"))
     assert default.value >= max(0.7, free.value)
 
@@ -145,9 +141,7 @@ def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
     seeing = plannable.train(
         data,
         tmp_path / "model",
-        plannable.TrainConfig(
-            steps=350, batch=64, settings=("fitting.per_training_step=2", "heads.trm=null", "training.refine=0.7")
-        ),
+        light(350, "fitting.per_training_step=2", "training.refine=0.7", batch=64),
         device="cpu",
     )
     assert seeing.config.predictor.history == 2

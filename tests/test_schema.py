@@ -5,6 +5,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
+from light import light
 from scipy.signal import lfilter
 
 import plannable
@@ -167,7 +168,7 @@ def test_large_coordinates_keep_their_precision_from_the_store_to_the_agent(tmp_
     episodes = [Episode({"place": 5.4e6 + summed(x) / 100 * (index > 0)}, x) for index, x in enumerate(steps)]
     data = write_dataset(episodes, tmp_path / "data")  # whose first episode alone would fit in float32
     np.testing.assert_array_equal([e.observations["place"] for e in data], [e.observations["place"] for e in episodes])
-    model = plannable.train(data, tmp_path / "model", TrainConfig(steps=100, batch=64), device="cpu")
+    model = plannable.train(data, tmp_path / "model", light(100, batch=64), device="cpu")
     place, agent = np.array([5.4e6 - 0.03]), plannable.Agent.load(tmp_path / "model")
     assert model.decode(model.encode(place).latent)["place"].item() == pytest.approx(place[0], abs=0.005)
     agent.reset(place + 0.06)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.signal
 import torch
+from light import light
 from scipy.integrate import quad
 
 import plannable
@@ -22,7 +23,7 @@ from plannable.training.monitor import spot_check
 from plannable.training.objectives import OBJECTIVES, random_directions, sigreg
 from plannable.training.train import build_model
 
-LIGHT = ("training.refine=0.1", "fitting.per_training_step=0.1")
+LIGHT = light(1, "training.refine=0.1", "fitting.per_training_step=0.1").settings
 QUICK = TrainConfig(steps=4, batch=8)
 
 
@@ -107,7 +108,9 @@ def test_a_time_budget_ends_the_run(tiny_data, tmp_path, monkeypatch):
     for minutes in (1, 2):
         ticks = itertools.count()
         monkeypatch.setattr(time, "monotonic", lambda ticks=ticks: next(ticks) / 4)
-        model = plannable.train(tiny_data, tmp_path / str(minutes), TrainConfig(minutes=minutes, batch=8, history=2))
+        model = plannable.train(
+            tiny_data, tmp_path / str(minutes), light(None, minutes=minutes, batch=8, history=2, keeps=("fitting",))
+        )
         assert 0.7 * 60 * minutes < time.monotonic() < 1.05 * 60 * minutes
         assert Reach in model.heads
 
@@ -140,6 +143,7 @@ def test_overfitting_rolls_back_to_the_best_weights(tiny_data, tmp_path, monkeyp
     monkeypatch.setattr("plannable.training.train.spot_check", measured)
     monkeypatch.setattr(Trainer, "restore", restoring)
     monkeypatch.setattr("plannable.training.train.Job.finish", lambda job, clock: None)
+    monkeypatch.setattr("plannable.training.train.judge", lambda *_: None)
     model = plannable.train(tiny_data, tmp_path / "model", TrainConfig(minutes=2, batch=8), device="cpu")
     assert [point["error"] for point in model.record["curve"]] == [1.0, 0.6, 0.4, 0.3]
     assert [torch.equal(restored[0], each) for each in weights] == [False, False, True, False, False]
@@ -149,7 +153,7 @@ def test_one_long_episode_trains_fits_and_is_audited_on_its_end(tmp_path, rng, t
     actions = rng.normal(size=(30_000, 1))
     places = scipy.signal.lfilter([0, 1], [1, -0.98], np.append(actions, 0))[:, None]
     data = plannable.write_dataset([Episode({"x": places}, actions)], tmp_path / "data")
-    plannable.train(data, tmp_path / "model", TrainConfig(steps=60, batch=32, settings=LIGHT[1:]), device="cpu")
+    plannable.train(data, tmp_path / "model", light(60, batch=32), device="cpu")
     model = plannable.fit(tmp_path / "model", data, FitConfig(steps=5, frames=10_000), device="cpu")
     assert (model.record["held_out"]["error"] < 0.3, len(model.heads[Memory])) == (True, 10_000)
     case = plannable.run_audit(model, data).case

@@ -6,7 +6,7 @@ Every update starts again from the original model, so that a version depends on 
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -70,7 +70,8 @@ def update(
         candidate.predictor = copy.deepcopy(base.predictor).requires_grad_()
         mixed = _Mixed(candidate, data, old)
         rate, decay = base.recipe.updating.learning_rate, base.recipe.updating.weight_decay
-        Trainer(mixed, rate, decay, 0, base.recipe.optimiser).finish(Budget(steps), "update predictor", progress)
+        optimiser = replace(base.recipe.optimiser, muon=0.0)  # whose even steps disturb what is already right
+        Trainer(mixed, rate, decay, 0, optimiser).finish(Budget(steps), "update predictor", progress)
         candidate.eval().requires_grad_(False)
         checks = _prediction_checks(candidate, current, partition, data, old_held)
         if all(check.passed for check in checks):

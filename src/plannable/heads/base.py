@@ -26,6 +26,7 @@ class Trained(Options):
 
     steps: float = 1 / 3  # for each step of fitting, up to the recipe's `base_steps`
     later_steps: float = 0.0  # and for each beyond those
+    priority: float = 0.4  # of each step, when heads share a time limit. Those that an agent needs have 1
     batch: int = 1024
     gpu_batch: int | None = None
     learning_rate: float = 1e-3
@@ -141,7 +142,7 @@ def fit_heads(
     """Return `heads` with those of the model's recipe, or with `names`, fitted afresh.
 
     Each starts from the seed, so its weights do not depend on which others are fitted. They share the clock's time in
-    proportion to their steps, and leave some of it for what follows.
+    proportion to their steps and priorities, and leave some of it for what follows.
     """
     recipe, heads, clock = model.recipe, heads or Heads(), clock or Clock(math.inf)
     names = [name for name, given in recipe.heads.items() if given is not None] if names is None else names
@@ -150,9 +151,10 @@ def fit_heads(
     settings = [kind.settings_from(recipe.heads.get(kind.name)) for kind in kinds]
     first = min(steps, recipe.fitting.base_steps)
     counts = [x.steps * first + x.later_steps * (steps - first) if isinstance(x, Trained) else 0 for x in settings]
+    claims = [count and count * x.priority for count, x in zip(counts, settings, strict=True)]
 
     def train(index: int, objective: Objective, rate: float = 1.0) -> None:
-        own, share = settings[index], counts[index] / (sum(counts[index:]) + steps / 10)
+        own, share = settings[index], claims[index] / (sum(claims[index:]) + steps / 10)
         optimiser = replace(recipe.optimiser, muon=recipe.optimiser.muon * own.muon)
         trainer = Trainer(objective, rate * own.learning_rate, own.weight_decay, seed, optimiser)
         trainer.finish(Budget(math.ceil(counts[index]), clock.share(share)), f"fit {kinds[index].name}", progress)

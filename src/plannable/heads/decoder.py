@@ -29,7 +29,9 @@ class SensorDecoder(Head):
         learning_rate: float = 4e-3
         hidden: int = 128
         level: float = 0.9  # at which bands are calibrated
-        closely_calibrated: int = 5  # chunks that are calibrated on more windows
+        windows: tuple[int, int] = (96, 768)  # that calibrate all chunks,
+        closely_calibrated: int = 5  # and so many first ones
+        futures: int = 64  # of each window
 
     def __init__(self, settings: Settings, latent: int, sensors: dict[str, int]) -> None:
         super().__init__(settings, latent=latent, sensors=sensors)
@@ -77,10 +79,11 @@ class SensorDecoder(Head):
         self.error.copy_((self(held.latents) - readings).square().mean(0).sqrt())
         longest = held.most_chunks(MAX_CHUNKS)
         widening = torch.ones_like(self.widening)
-        for chunks, count in ((longest, 192), (min(longest, self.settings.closely_calibrated), 1024)):
+        lengths = longest, min(longest, self.settings.closely_calibrated)
+        for chunks, count in zip(lengths, self.settings.windows, strict=True):
             stretches = []
             for rows in held.windows(chunks + 1, affordable(model, count)).split(16):
-                normal = noise.draw((len(rows), 128, chunks), generator)
+                normal = noise.draw((len(rows), self.settings.futures, chunks), generator)
                 futures = noise.futures(model, held.state(rows[:, :1]), held.chunks(rows[:, :-1]), normal)
                 low, median, high = self.bands(futures, self.settings.level, generator)
                 miss = readings[rows[:, 1:]] - median

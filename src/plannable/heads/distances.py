@@ -99,6 +99,7 @@ class Reach(DistanceHead):
     class Settings(DistanceSettings):
         steps: float = 1.0
         later_steps: float = 1.0
+        priority: float = 1.0
         gpu_batch: int | None = 4096
         learning_rate: float = 6e-3
         muon: bool = True

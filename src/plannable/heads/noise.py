@@ -26,6 +26,7 @@ class Noise(Head):
     unit: Tensor  # the deviation that an output of 1 stands for
 
     class Settings(Trained):
+        priority: float = 1.0
         batch: int = 512
         learning_rate: float = 4e-3
         transitions: int = 50_000

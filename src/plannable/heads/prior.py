@@ -42,7 +42,9 @@ class ActionPrior(Head):
     class Settings(Trained):
         steps: float = 1.0
         later_steps: float = 1.5
+        priority: float = 1.0
         batch: int = 640
+        batch_values: int = 32_000  # the most of a batch's actions on a CPU, so that a wide robot still gets many steps
         gpu_batch: int | None = 4096
         learning_rate: float = 2e-3
         weight_decay: float = 0.01
@@ -52,7 +54,7 @@ class ActionPrior(Head):
         waves: int = 16  # the most Fourier features of the latent,
         frames_per_wave: int = 10_000  # since they help to learn few frames by heart
         smoother: int = 128  # its hidden width
-        pace: float = 25.0  # Targets move as they did in the data so many steps before a goal.
+        pace: float = 25.0  # Targets move as they did in the data so many steps before a goal, at most.
         braking: float = 3.0  # steps
         modes: int = 6
         least_spread: float = 0.1
@@ -148,10 +150,10 @@ class ActionPrior(Head):
     ) -> Mixture:
         """Give the chunk that heads for a goal which is `steps` away.
 
-        Targets keep one pace whatever the `steps`, since a few episodes give too rough an estimate of those. They come
-        to rest on arrival, although the log may never have.
+        Targets keep one pace until the goal is near, since a few episodes give too rough an estimate of the `steps`.
+        They come to rest on arrival, although the log may never have.
         """
-        allowed = torch.full_like(steps, self.settings.pace) if self.targets else steps.clamp_min(block)
+        allowed = steps.clamp(block, max(block, self.settings.pace) if self.targets else None)
         weights, centres, scales = self.mixtures(latents, goals, allowed, motion)[0]
         if self.targets:
             left = steps[..., None] - torch.arange(block, device=steps.device)
@@ -211,6 +213,8 @@ class PriorObjective(GoalObjective):
 
     def __init__(self, head: ActionPrior, model: LatentModel, table: LatentTable, held: LatentTable) -> None:
         super().__init__(head, table)
+        if not table.latents.is_cuda:
+            self.batch = min(self.batch, max(1, self.settings.batch_values // model.config.chunk))
         self.held, self.motion = held, partial(head.motion, model)
         self.starts = {each: each.acted_starts(1) for each in (table, held)}
         self.spreads = table.latents[:: len(table) // 10_000 + 1].std(0)

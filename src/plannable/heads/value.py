@@ -47,7 +47,8 @@ class Value(Head):
     places: Tensor  # the latents of the remembered frames of most value, each with the steps that it falls short by
 
     class Settings(Trained):
-        steps: float = 0.7
+        steps: float = 0.35
+        priority: float = 1.0
         batch: int = 384
         learning_rate: float = 4e-3
         muon: bool = True

@@ -170,6 +170,19 @@ STRATEGIES: dict[str, Settings] = {
         checked=2,
         adapts=True,
     ),
+    "reward": dict(
+        samples=48,
+        iterations=3,
+        elites=6,
+        survivors=1,
+        horizon=3,
+        spread=1.5,
+        scales=True,
+        proposals=48,
+        trust=64.0,
+        checked=2,
+        adapts=True,
+    ),
     "cem": dict(samples=128, iterations=4, elites=12, horizon=3),
     "lookahead": dict(samples=128, iterations=3, elites=12, horizon=6),
     "guided": dict(samples=64, iterations=2, elites=8, horizon=8, spread=0.1, proposals=128),
@@ -197,6 +210,9 @@ class Search(Options):
     infeasible_penalty: float = 2.0  # and each further step costs this much.
     calm: float = 0.5  # The noise of a chunk may be this share of a typical chunk's movement,
     aversion: float = 4.0  # and each whole share beyond it counts as so many chunks lost.
+    agreement: float = 0.03  # the share of the data's variance within which examples count as the same
+    mismatch: float = 20.0  # the steps that a place falls short by, for each that it had to be moved to fit its task,
+    shortfall: float = 10.0  # and the most by which one may fall short of the best
     homing: float = 0.0  # the weight of the steps to the best place, beside a plan's return
     futures: int = 12  # that a risk-aware agent samples for each candidate
     explorer_memory: int = 2048  # decisions of its own

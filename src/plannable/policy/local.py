@@ -135,6 +135,7 @@ class LocalPolicy:
             model.recipe = model.recipe.with_settings(settings, ("planning", "safety"))
         require(risk is None or 0 < risk <= 1, f"risk is the worst share of futures, from 0 to 1, not {risk}.")
         self.model, self.profile, self.strategy = model, profile_of(model), make_strategy(planner, model)
+        self._is_chosen = planner not in (None, "auto")
         self._cautious, self._warm_start, self._seed, self._version = cautious, warm_start, seed, version
         self._checks, self._risk, safety = cautious and Uncertainty in model.heads, risk, model.recipe.safety
         can_tell = self._checks and safety.far_outside
@@ -355,8 +356,9 @@ class LocalPolicy:
 
     def _strategy_for(self, task: Task | None) -> Strategy:
         """Routes and the prior lead only to places, so any other task gets a plain search."""
-        if isinstance(task, Return) and not isinstance(self.strategy.search, SamplingPlanner | None):
-            return make_strategy("auto", self.model)  # since the others see no cost of actions
+        if isinstance(task, Return):  # Other searches than by sampling see no cost of actions.
+            is_chosen = self._is_chosen and isinstance(self.strategy.search, SamplingPlanner | None)
+            return self.strategy if is_chosen else make_strategy("reward", self.model)
         is_guided = self.strategy.subgoals or self.strategy.proposals
         return make_strategy("cem", self.model) if task and not task.is_place and is_guided else self.strategy
 

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor
 
 from plannable.data.store import STATE
 from plannable.heads.logbook import Logbook
@@ -13,11 +12,9 @@ from plannable.heads.value import Labels, Value
 from plannable.model.recipe import PLACES
 from plannable.runtime.errors import PlannableError, require, required
 from plannable.tasks.goals import MOST_EXAMPLES, Examples, Grounded, Labelled, LabelledReward, Reward, Sentence, Values
-from plannable.tasks.likeness import Likeness, nearest_places
+from plannable.tasks.likeness import Likeness, Places, with_values
 from plannable.tasks.wording import Wording
 from plannable.world.world_model import WorldModel
-
-Places = Float[Tensor, "places latent+1"]
 
 
 class Grounding:
@@ -116,5 +113,5 @@ class Grounding:
             if pictured is not None:
                 seen = pictured.expand(*batch, -1).reshape(math.prod(batch), -1)[index]
                 mismatch = mismatch + (latents - seen).square().mean(1) / latents.var(0).mean()
-            found.append(nearest_places(model, latents, gaps, mismatch))
+            found.append(with_values(model, latents, gaps, mismatch))
         return found, batch

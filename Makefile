@@ -16,8 +16,9 @@ test: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q torch==2.16.0
 	$(BIN)/pip install -q -e ".[codecs,cube,dev,lance,pretrained,serve]"
+	$(BIN)/pip install -q --no-deps ogbench dm_control
 	touch $@
 
 # The peer needs torchvision, so both sides run in an environment of their own.

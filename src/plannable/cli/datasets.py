@@ -69,7 +69,7 @@ class Collect(Command):
 def _parsed(options: str) -> dict[str, Any]:
     try:
         return dict(json.loads(options))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise PlannableError(f"""--options must be a JSON object, such as '{{"g": 9.8}}', not {options}.""") from None
 
 

@@ -127,7 +127,9 @@ class Evaluate(Command):
         if not self.env:
             rows = table(output)
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            return "\n".join([*sentences(output), "", *("  ".join(map(str.ljust, row, widths)) for row in rows)])
+            return "\n".join(
+                [*sentences(output), "", *("  ".join(map(str.ljust, row, widths, strict=True)) for row in rows)]
+            )
         if self.task:
             lines = [f"{output['episodes']} episodes of up to {output['steps']} steps, with 95% intervals:"]
             for name, row in {"agent": output, **output["baselines"]}.items():

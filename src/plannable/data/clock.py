@@ -64,7 +64,7 @@ def timeline(steps: Ticks | None, times: Ticks | None) -> Timeline:
         stutter = float(np.quantile(skips, 0.9)) if len(skips) > max(5, len(intervals) / 10) else None
         line = replace(line, period=period, extremes=_extremes(intervals), ticks=len(usual), stutter=stutter)
     edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), None]
-    return replace(line, runs=list(map(slice, edges[:-1], edges[1:])))
+    return replace(line, runs=list(map(slice, edges[:-1], edges[1:], strict=True)))
 
 
 def at_one_rate(

@@ -112,7 +112,7 @@ def _array(given: Any, name: str) -> np.ndarray:
         if hasattr(given, "detach"):  # a tensor, on any device and of any precision
             given = (given.float() if given.is_floating_point() and given.element_size() < 4 else given).detach().cpu()
         values = np.asarray(given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = np.empty(0, object)
     if values.dtype.kind not in "buif":
         raise PlannableError(f"The observation '{name}' must be an array of numbers, not {type(given).__name__}.")

@@ -165,13 +165,15 @@ class Schema:
             fields[name] = Field(
                 ours.keys or theirs.keys,
                 ours.names or theirs.names,
-                ours.low and theirs.low and tuple(map(min, ours.low, theirs.low)),
-                ours.high and theirs.high and tuple(map(max, ours.high, theirs.high)),
+                ours.low and theirs.low and tuple(map(min, ours.low, theirs.low, strict=False)),
+                ours.high and theirs.high and tuple(map(max, ours.high, theirs.high, strict=False)),
                 _known(min, ours.contrast, theirs.contrast),
                 _known(min, ours.smoothness, theirs.smoothness),
                 None if theirs.longest_repeat is None else _known(max, ours.longest_repeat, theirs.longest_repeat),
             )
-        actions = tuple(map(_joined_dimension, self.actions, other.actions)) or self.actions or other.actions
+        actions = (
+            tuple(map(_joined_dimension, self.actions, other.actions, strict=False)) or self.actions or other.actions
+        )
         unused = tuple(dict.fromkeys([*self.unused, *other.unused]))
         return replace(self, rate=self.rate or other.rate, fields=fields, actions=actions, unused=unused)
 

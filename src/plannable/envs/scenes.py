@@ -19,7 +19,10 @@ def imported(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise PlannableError(f'This environment needs MuJoCo ({error}). Run `pip install "plannable[cube]"`.') from None
+        raise PlannableError(
+            f'This environment needs MuJoCo and OGBench ({error}). Run `pip install "plannable[cube]"`, and then '
+            "`pip install --no-deps ogbench dm_control`."
+        ) from None
 
 
 def _close(renderers: dict[int, Any], drawer: ThreadPoolExecutor) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Protocol, Self, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -18,7 +18,6 @@ from plannable.runtime.errors import PlannableError
 from plannable.runtime.progress import Budget, Clock, Progress, silent
 
 REGISTERED = Registry["type[Head]"]("head")
-H = TypeVar("H", bound="Head")
 
 
 class Trained(Options):
@@ -81,12 +80,12 @@ class Heads:
     by_name: Mapping[str, Head] = field(default_factory=dict)
     advice: str = "Run `plannable fit MODEL DATA`."  # for whoever asks for one that is missing
 
-    def __getitem__(self, kind: type[H]) -> H:
+    def __getitem__[H: Head](self, kind: type[H]) -> H:
         if kind not in self:
             raise PlannableError(f"This model has no fitted '{kind.name}'. {self.advice}")
         return cast(H, self.by_name[kind.name])
 
-    def get(self, kind: type[H]) -> H | None:
+    def get[H: Head](self, kind: type[H]) -> H | None:
         return cast("H | None", self.by_name.get(kind.name))
 
     def __contains__(self, kind: type[Head]) -> bool:

@@ -72,7 +72,7 @@ class State:
 
     def map(self, change: Callable[..., Tensor], *others: "State") -> "State":
         """Apply a function that touches only the batch axes, to this state or together with `others`."""
-        return State(*map(change, self.tensors, *(other.tensors for other in others)))
+        return State(*map(change, self.tensors, *(other.tensors for other in others), strict=True))
 
     def __getitem__(self, index: Tensor | slice | int) -> "State":
         return self.map(lambda x: x[index])

@@ -112,7 +112,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
         return values
     try:
         return torch.from_numpy(np.require(values, requirements=["C", "W"]))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise PlannableError(f"The {name} must be an array of numbers, not {type(values).__name__}.") from None
 
 

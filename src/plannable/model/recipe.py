@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from types import UnionType
-from typing import Any, TypeVar, cast, dataclass_transform, get_args, get_origin
+from typing import Any, cast, dataclass_transform, get_args, get_origin
 
 from plannable.data.episode import Kind, is_image
 from plannable.runtime.errors import PlannableError, require
@@ -81,7 +81,6 @@ class ModelConfig:
 
 
 Settings = Mapping[str, Any]
-T = TypeVar("T")
 
 
 class Architecture(Options):
@@ -306,7 +305,7 @@ class Recipe(Options):
         return recipe
 
 
-def changed(settings: T, changes: Any, path: str = "") -> T:
+def changed[T](settings: T, changes: Any, path: str = "") -> T:
     """Copy a tree of dataclasses and mappings with `changes`, which are nested alike and come as JSON has them."""
     if not isinstance(changes, Mapping):
         return cast(T, tuple(changed(None, x) for x in changes) if isinstance(changes, list) else changes)
@@ -327,13 +326,13 @@ def _is_a(value: Any, annotation: Any) -> bool:
     kind, parts = get_origin(annotation) or annotation, get_args(annotation)
     if kind is tuple and isinstance(value, tuple):
         parts = parts[:1] * len(value) if parts[-1] is ... else parts
-        return len(parts) == len(value) and all(map(_is_a, value, parts))
+        return len(parts) == len(value) and all(map(_is_a, value, parts, strict=True))
     if kind is Mapping and isinstance(value, Mapping):
         return all(_is_a(each, parts[1]) for each in value.values())
     return not isinstance(kind, type) or kind is Any or isinstance(value, int | float if kind is float else kind)
 
 
-class Registry(dict[str, T]):
+class Registry[T](dict[str, T]):
     """The encoders or the heads by name. A class joins when its module is imported."""
 
     def __init__(self, noun: str) -> None:

@@ -3,9 +3,7 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class PlannableError(ValueError):
@@ -28,7 +26,7 @@ def require(condition: object, message: str) -> None:
         raise PlannableError(message)
 
 
-def required(value: T | None, message: str) -> T:
+def required[T](value: T | None, message: str) -> T:
     if value is None:
         raise PlannableError(message)
     return value

@@ -34,7 +34,7 @@ class Layout:
     def describes(self, folder: Path) -> bool:
         try:
             return set(self.keys) <= read_json(folder / self.manifest).keys()
-        except (OSError, PlannableError):
+        except OSError, PlannableError:
             return False
 
     def owns(self, relative: str) -> bool:

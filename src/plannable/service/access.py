@@ -72,5 +72,5 @@ def read_members(path: Path) -> dict[str, Member]:
     """Give them by the digest of their tokens."""
     try:
         return {entry["sha256"]: Member(name, entry["may_update"] is True) for name, entry in read_json(path).items()}
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise PlannableError(f"{path} is not a file of tokens. Make one with `plannable token`.") from None

@@ -93,7 +93,7 @@ class _Pictures:
             raise
         except Image.DecompressionBombError:
             raise Refusal(413, f"'{name}' has far more pixels than the limit of {self._limit:,}.") from None
-        except (OSError, ValueError, SyntaxError):
+        except OSError, ValueError, SyntaxError:
             raise PlannableError(f"'{name}' is no whole PNG or JPEG in base64.") from None
 
 

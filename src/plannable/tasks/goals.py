@@ -269,7 +269,7 @@ def _names(inputs: Inputs) -> dict[str, tuple[str, int, int]]:
 def _numbers(given: Any, name: str) -> np.ndarray:
     try:
         values = np.array(given.cpu() if hasattr(given, "cpu") else given, np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise PlannableError(f"The goal's '{name}' must be numbers, with NaN for any that is free.") from None
     require(values.size and not np.isinf(values).any(), f"The goal's '{name}' is empty or infinite.")
     return values

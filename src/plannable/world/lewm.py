@@ -56,7 +56,7 @@ def read_lewm(source: StrPath, action_block: int = 5) -> WorldModel:
     require(config.is_file(), f"{source} has no {CHECKPOINT_CONFIG}, which a LeWM checkpoint keeps beside its weights.")
     try:
         weights = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
+    except pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError:
         raise PlannableError(
             f"{file} is not a plain state dict. It may be truncated, a Git LFS pointer, or a pickled "
             "object, which is never run. Download it again, or save `model.state_dict()`."

@@ -176,7 +176,7 @@ def _parsed(text: str, name: str, day_first: bool) -> float:
             return 60 * int(match[1]) + float(match[2].replace(",", "."))
         require(re.search(r"\d[-:./]\d", text), "")
         return parser.parse(text, default=datetime(1970, 1, 1, tzinfo=UTC), dayfirst=day_first).timestamp()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise PlannableError(f"'{name}' holds '{text}', which is no time. Mend it, or pass --clock none.") from None
 
 

@@ -101,7 +101,7 @@ def reading(path: Path) -> Iterator[None]:
 def damage_to(path: Path) -> Iterator[None]:
     try:
         yield
-    except (PlannableError, MemoryError):
+    except PlannableError, MemoryError:
         raise
     except Exception as error:  # each format's library has exceptions of its own
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG):  # of a scratch file

@@ -43,7 +43,7 @@ def room_data(tmp_path_factory):
 def room_model(room_data):
     """The folder of a model that is good enough to plan with."""
     out = room_data.path.with_name("model")
-    config = light(500, "heads.image_decoder.steps=0.35", "heads.reach.hidden=128", keeps=(*UNUSED, "heads.noise"))
+    config = light(500, "heads.image_decoder.steps=0.35", keeps=(*UNUSED, "heads.noise", "heads.reach"))
     plannable.train(room_data, out, config, device="cpu")
     return out
 
@@ -57,7 +57,9 @@ def servo_model(tmp_path_factory):
         rewards = -np.linalg.norm(joints[1:] - (0.4, 0.3), axis=1)
         episodes[index] = replace(episode, rewards=rewards, task=task if np.abs(joints[-1]).min() > 0.15 else None)
     data = plannable.write_dataset(episodes, folder / "data", rate=30, names={"sensors": ["q0", "q1"]})
-    config = light(400, "fitting.per_training_step=2", "training.refine=0.7", batch=64, keeps=("fitting",))
+    config = light(
+        400, "fitting.per_training_step=2", "heads.value.steps=1.2", "training.refine=0.7", batch=64, keeps=("fitting",)
+    )
     plannable.train(data, folder / "model", config, device="cpu")
     return folder / "model"
 

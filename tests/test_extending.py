@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
             places.append(moved(places[-1], action))
         episodes.append(Episode({"place": np.array(places)}, actions, np.array(places)))
     data = plannable.write_dataset(episodes, folder / "data", rate=200)
-    config = light(300, *SETTINGS, "fitting.per_training_step=1", batch=64)
+    config = light(300, *SETTINGS, "fitting.per_training_step=1", batch=64, keeps=("heads.trm",))
     plannable.train(data, folder / "model", config, device="cpu")
     return folder
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plannable.data.episode import PIXELS, SENSORS, words
+from plannable.data.episode import PIXELS, REWARD, SENSORS, words
 from plannable.data.readers.source import Feature, Source
 from plannable.data.schema import ActionDimension, Field, Schema
 from plannable.runtime.errors import require
@@ -37,7 +37,6 @@ BOOKKEEPING = re.compile(
     r"(?i)is_first|is_last|__index_level_0__|(.*[./])?secs?|((ep|episode)[\W_])?returns?([\W_]to[\W_]go)?"
 )
 
-REWARD = re.compile(r"(?i)\W*(next[\W_]?|step[\W_]?)?(rewards?|rew)\W*")
 TASK = re.compile(r"(?i)(.*[./])?(task([\W_]?(text|description))?|((natural_)?language[\W_]?)?instruction|prompt)")
 TERMINATED = re.compile(r"(?i)(next\W|is_)?(terminated|terminations?|terminals?)")
 

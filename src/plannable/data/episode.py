@@ -55,6 +55,7 @@ def rows_to_text(rows: UInt8[np.ndarray, "n bytes"]) -> Shaped[np.ndarray, "n"]:
 
 PIXELS = "pixels"  # the name of a dataset's camera, when it has just one
 SENSORS = "sensors"  # and that of the vector that single numbers are joined into
+REWARD = re.compile(r"(?i)\W*(next[\W_]?|step[\W_]?)?(rewards?|rew)\W*")  # the names of a column of rewards
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ class FastLinear(nn.Module):
         self.bias = None if linear.bias is None else linear.bias.detach().to(dtype)
         # oneDNN is twice as fast as MKL on AMD's processors, and packing spares it a copy per call.
         x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        self.packed = self.weight.is_cpu and x86 and torch.backends.mkldnn.is_available()
+        is_native = self.weight.is_cpu and dtype in (torch.float32, fast_dtype(self.weight.device))
+        self.packed = is_native and x86 and torch.backends.mkldnn.is_available()
         if self.packed:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
             kinds: dict[type, tuple[str, list[float], str]] = {

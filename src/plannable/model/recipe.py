@@ -197,7 +197,8 @@ class Search(Options):
     cost: str | None = None
     strategies: Mapping[str, Settings] = field(default_factory=STRATEGIES.copy)  # each of a "search", by default CEM
     proposal_noise: float = 0.75  # of a mode's own deviation
-    directness_power: float = 6.0  # Implausibility counts for the directness of the data, to this power.
+    directness_power: float = 6.0  # Implausibility counts for the directness of the data, to this power,
+    each_target: float = 1 / 3  # or with absolute targets for so much for each value of an action.
     careful_iterations: int = 2  # The second search, which follows a refused plan, is no larger than this.
     careful_samples: int = 64
     mild: float = 10.0  # A plan whose OOD score is below this stands,

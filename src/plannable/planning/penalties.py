@@ -138,8 +138,8 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
 
     The charge is how much less likely they are under the action prior than its best guess. It counts for as little as
     the logged behaviour was direct, so it holds a plan close to an expert's demonstrations and leaves it free where the
-    data wandered. For absolute targets it always counts in full, which keeps their plans as smooth and as slow as the
-    log.
+    data wandered. For absolute targets it always counts, and adds up over the joints, so that idle ones do not dilute
+    it. That keeps their plans as smooth and as slow as the log.
     """
     prior, reach, state = model.heads[ActionPrior], model.heads[Reach], imagined.state
     before, goal, chunks = state.path(imagined.expected)[:, :, :-1], imagined.goal, imagined.candidates
@@ -155,7 +155,8 @@ def implausibility(model: WorldModel, weight: float, imagined: Imagined) -> Cost
     misfit = prior.misfit(
         prior(before, goal[:, None, None], steps.expand(before.shape[:3]), motion, block), chunks, excess=True
     )
-    return weight * (1 if model.codec.has_targets else reach.directness**settings.directness_power) * misfit.mean(-1)
+    share = settings.each_target * width if model.codec.has_targets else reach.directness**settings.directness_power
+    return weight * share * misfit.mean(-1)
 
 
 def imprecision(model: WorldModel, weight: float, imagined: Imagined) -> Costs:

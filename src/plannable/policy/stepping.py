@@ -50,7 +50,7 @@ class SteppedAgent:
     _frames: list[Seen]  # of this chunk
     _done: list[Float[np.ndarray, "n action"]]  # the commands of this chunk that have run
     _goal_faults: Faults
-    _task: Task | None  # None stands for reaching an observation
+    _task: Task | None = None  # None stands for reaching an observation
 
     def __init__(
         self, policy: Policy, sink: Sink | None, keep_observations: bool, max_change: Any = None, rest: Any = None

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from plannable.data.episode import REWARD
 from plannable.data.readers import clocks, delimited
 from plannable.data.readers.encoded import arrow_blocks, arrow_features
 from plannable.data.readers.source import Feature, Request, Source, damage_to, files_within, reading
@@ -162,7 +163,7 @@ def _likely_label(table: Any) -> str | None:
     table = table.slice(0, 100_000)
     numbers = {name: table[name].to_numpy() for name in table.column_names if _is_number(table[name].type)}
     for name in table.column_names:
-        if not (name in numbers or pa.types.is_string(table[name].type)):
+        if REWARD.fullmatch(name) or not (name in numbers or pa.types.is_string(table[name].type)):
             continue
         labels = pc.index_in(table[name], table[name].unique()).to_numpy()
         is_edge = np.diff(labels) != 0

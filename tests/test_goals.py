@@ -56,7 +56,8 @@ def test_what_varies_among_examples_does_not_matter(agent):
     shown = CENTRE + np.column_stack([np.full(6, 0.4), np.linspace(-0.7, 0.7, 6)])
     ends = driven(agent, Examples(list(shown)))
     assert np.abs(ends[:, 0] - 0.4).max() < 0.1
-    assert np.abs(driven(agent, Examples(shown), CENTRE + np.array([0.4, 0.28]), 40) - (0.4, 0.28)).max() < 0.1
+    driven(agent, Examples(shown), CENTRE + np.array([[0.4, 0.1], [0.0, 0.1]]), 1)
+    assert agent.is_met.tolist() == [True, False]
 
 
 def test_a_logged_sentence_needs_no_sentence_encoder(agent, monkeypatch):

@@ -106,7 +106,6 @@ def test_a_wind_is_found_learned_and_rolled_back_despite_a_liar(room_model, mode
         assert fleet.is_due(1000)
         before = fleet.submit(fresh, "robot 0").anomalies.mean()
         outcome = fleet.update(steps=500)
-        print(*outcome.checks, sep="\n")
         assert (outcome.reason, outcome.suspects) == ("Every held-out check passed.", ["liar"])
         assert fleet.submit(logged(model, Windy(), 100, 10), "robot 1").anomalies.mean() < 0.02 < 0.08 < before
         with pytest.raises(PlannableError, match="Another process"):

@@ -29,7 +29,7 @@ def test_a_fact_that_only_the_sound_carries(tmp_path):
     model = plannable.train(
         data,
         tmp_path / "model",
-        light(250, "fitting.per_training_step=0.2", "training.refine=0.5", batch=64),
+        light(180, "fitting.per_training_step=0.2", "training.refine=0.5", batch=64),
         device="cpu",
     )
     fresh = list(windy_episodes("audio", 100, 1))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from light import light
 
 import plannable
 from benchmarks.safety import CENTRE, follow, servo_episodes
@@ -48,6 +49,18 @@ def test_only_targets_become_changes_and_come_back(seed):
     assert torch.allclose(changes.view(4, 6, 2)[..., 0], 2 * steps.diff(dim=1)[..., 0])
     assert torch.equal(changes.view(4, 6, 2)[..., 1], steps[:, 1:, 1])
     assert torch.allclose(codec.from_changes(changes, steps[:, 0]), chunks, atol=1e-5)
+
+
+def test_an_idle_joint_that_rests_elsewhere_is_no_new_world(tmp_path, rng):
+    episodes = servo_episodes(30, 40, rng)
+    for index, x in enumerate(episodes):
+        idle = 0.5 + rng.normal(0, 0.02) + rng.normal(0, 3e-4, (41, 1)).cumsum(0)
+        seen = np.hstack([x.observations["sensors"], idle])
+        episodes[index] = plannable.Episode({"sensors": seen}, np.hstack([x.actions, idle[1:]]))
+    data = plannable.write_dataset(episodes, tmp_path / "data", action_kind="absolute", target_of="sensors")
+    model = plannable.train(data, tmp_path / "model", light(20, batch=16), device="cpu")
+    here, idle, active = model.encode(np.array([*CENTRE, 0.5]) + 0.08 * np.eye(4, 3, -1)[[0, 3, 1]]).latent
+    assert (idle - here).norm() < (active - here).norm()
 
 
 def test_a_turned_or_recoloured_scene_is_strange_and_a_moved_object_is_not():

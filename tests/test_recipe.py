@@ -48,7 +48,6 @@ def test_the_latent_keeps_a_small_object_and_drops_a_large_distractor(scenes, tm
     latents, states = case.held.latents, case.held.states
     dots = torch.cat([(states[:, :2] / 10) ** power for power in (1, 2, 3)] + [states[:, :1] * states[:, 1:2] / 100], 1)
     missed = LinearProbe(dots, latents)(dots) - latents
-    print(missed.var(0).sum() / latents.var(0).sum(), r_squared(case.probe(latents), states))
     assert missed.var(0).sum() < 0.1 * latents.var(0).sum()
     assert min(r_squared(case.probe(latents), states)[:2]) > 0.95
     assert check_nuisance(case).verdict == "pass"

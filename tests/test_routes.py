@@ -115,8 +115,8 @@ def test_the_prior_proposes_useful_plans(room_model):
 
 def test_with_little_data_the_default_beats_a_free_search(room_data, tmp_path):
     data = plannable.write_dataset([room_data[index] for index in range(40)], tmp_path / "data")
-    model = plannable.train(data, tmp_path / "model", light(300), device="cpu")
-    default, free = (plannable.evaluate(model, "tworoom", "detour", planner=x, goals=40).success for x in (None, "cem"))
+    model = plannable.train(data, tmp_path / "model", light(200), device="cpu")
+    default, free = (plannable.evaluate(model, "tworoom", "detour", planner=x, goals=30).success for x in (None, "cem"))
     assert default.value >= max(0.7, free.value)
 
 

@@ -207,8 +207,8 @@ def test_a_dead_camera_holds_and_stays_out_of_the_ledger(room_model, make_agent,
 
 def test_one_faulty_environment_of_a_batch_holds_alone(room_model):
     agent = Agent.load(room_model)
-    agent.reset(np.stack([frame(60, 40)] * 2))
-    actions = agent.act(np.stack([frame(60, 190), frame(60, 190) * 0]))
+    agent.reset(np.stack([frame(60, 60)] * 2))
+    actions = agent.act(np.stack([frame(60, 150), frame(60, 150) * 0]))
     assert (agent.status.tolist(), actions.any(1).tolist()) == (["ok", "fault"], [True, False])
 
 

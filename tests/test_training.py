@@ -117,10 +117,10 @@ def test_a_time_budget_ends_the_run(tiny_data, tmp_path, monkeypatch):
 
 def test_a_run_of_given_steps_does_not_depend_on_the_clock(room_data, tmp_path, monkeypatch):
     data = plannable.write_dataset([room_data[index] for index in range(24)], tmp_path / "data")
-    quick = plannable.train(data, tmp_path / "quick", replace(QUICK, steps=30), device="cpu")
+    quick = plannable.train(data, tmp_path / "quick", light(30, batch=8), device="cpu")
     ticks = itertools.count()
     monkeypatch.setattr(time, "monotonic", lambda: 1000.0 * next(ticks))
-    slow = plannable.train(data, tmp_path / "slow", replace(QUICK, steps=30), device="cpu")
+    slow = plannable.train(data, tmp_path / "slow", light(30, batch=8), device="cpu")
     torch.testing.assert_close(slow.state_dict(), quick.state_dict(), rtol=0, atol=0)
 
 

@@ -6,7 +6,7 @@ Every update starts again from the original model, so that a version depends on 
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -70,8 +70,7 @@ def update(
         candidate.predictor = copy.deepcopy(base.predictor).requires_grad_()
         mixed = _Mixed(candidate, data, old)
         rate, decay = base.recipe.updating.learning_rate, base.recipe.updating.weight_decay
-        optimiser = replace(base.recipe.optimiser, muon=0.0)  # whose even steps disturb what is already right
-        Trainer(mixed, rate, decay, 0, optimiser).finish(Budget(steps), "update predictor", progress)
+        Trainer(mixed, rate, decay, 0, base.recipe.optimiser).finish(Budget(steps), "update predictor", progress)
         candidate.eval().requires_grad_(False)
         checks = _prediction_checks(candidate, current, partition, data, old_held)
         if all(check.passed for check in checks):
@@ -83,11 +82,17 @@ def update(
 
 
 def _still_valid(base: WorldModel, partition: Partition, superseded: list[int]) -> tuple[Experience, Experience]:
-    """Give the remembered frames outside those regions, to train on and to hold out."""
-    old = base.heads[Memory].experience()
-    valid = ~np.isin(partition.locate(old.latents), superseded)
-    held = old.owners() % 10 == 0
-    return old.only(valid & ~held, base.action_block + 1), old.only(valid & held, base.action_block + 1)
+    """Give the remembered frames outside those regions, to train on and to hold out.
+
+    A change does not end at a region's edge, so the regions beside them cannot show that a candidate is wrong.
+    """
+    old, block = base.heads[Memory].experience(), base.action_block
+    regions, owners = partition.locate(old.latents), old.owners()
+    valid, held = ~np.isin(regions, superseded), owners % 10 == 0
+    crosses = (valid[1:] != valid[:-1]) & (owners[1:] == owners[:-1])
+    apart = valid & ~np.isin(regions, [regions[:-1][crosses], regions[1:][crosses]])
+    judging = old.only(apart & held, block + 1)
+    return old.only(valid & ~held, block + 1), judging if judging.is_active.any() else old.only(valid & held, block + 1)
 
 
 class _Mixed(Objective):

@@ -129,14 +129,16 @@ class Value(Head):
         return (earned.cumsum(-1) + weights * self.worth(features)).mean(-1) / self.pace
 
     def _find_places(self, table: LatentTable, reach: Reach) -> None:
+        """A value counts on moving on, but an agent may stay at its place. So the worth of staying counts as much."""
         rows = table.windows(2, 32_768)
         latents, features = table.latents[rows[:, 1]], _features(self, table, rows[:, 1])
         (rewards, ends), count = self.outcomes(features), len(self.places)
         values = rewards + self.discount * torch.lerp(self.worth(features), self.ending, ends)
-        best = values.argsort(descending=True)[torch.arange(count, device=rows.device) % len(values)]
+        scores = values + rewards * (1 - ends) / (1 - self.discount)
+        best = scores.argsort(descending=True)[torch.arange(count, device=rows.device) % len(values)]
         steps = reach(latents[:256, None], latents[best]).amin(1).mean()
-        self.pace.copy_((values[best[0]] - values.mean()).clamp_min(1e-3) / steps.clamp_min(table.block))
-        self.places.copy_(torch.cat([latents[best], (values[best[0]] - values[best, None]) / self.pace], 1))
+        self.pace.copy_((values.max() - values.mean()).clamp_min(1e-3) / steps.clamp_min(table.block))
+        self.places.copy_(torch.cat([latents[best], (scores[best[0]] - scores[best, None]) / self.pace], 1))
 
 
 def _features(head: Value, table: LatentTable, rows: Int[Tensor, "n"]) -> Tensor:

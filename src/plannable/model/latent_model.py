@@ -19,6 +19,8 @@ from plannable.model.layers import Chunks, Latent, Trajectory
 from plannable.model.recipe import ModelConfig, Recipe, changed
 from plannable.runtime.errors import PlannableError, require
 
+ACTIVE, MOST_IDLE = 0.7, 30.0  # of the most active target's movement within episodes; the largest factor
+
 
 class ActionCodec(nn.Module):
     """Continuous actions are z-scored per dimension, and discrete ones are one-hot.
@@ -58,8 +60,9 @@ class ActionCodec(nn.Module):
             space = ActionSpace(low, high)
         mean = np.where(moves, actions.mean(0), actions[0])
         std = np.where(moves, actions.std(0), 1)
+        is_target = np.array([x.kind == "absolute" for x in corpus.schema.actions] or False)
+        std = std * _idleness(np.split(actions, (sample.lengths - 1).cumsum()[:-1]), std, is_target & moves)
         changes = np.diff(actions, axis=0)[np.diff(rows) == 1] / std
-        is_target = [x.kind == "absolute" for x in corpus.schema.actions] or False
         step = np.sqrt(np.square(changes).sum(0) / max(len(changes), 1)) * is_target
         return cls(space, mean.tolist(), std.tolist(), block, step.tolist())
 
@@ -105,6 +108,16 @@ class ActionCodec(nn.Module):
         low, high = self.bounds()
         targets = torch.addcmul(last, steps.cumsum(-2), self.step).clamp(low.minimum(last), high.maximum(last))
         return torch.where(self.step > 0, targets, steps).view_as(changes)
+
+
+def _idleness(episodes: list[np.ndarray], std: np.ndarray, is_target: np.ndarray) -> Float[np.ndarray, "action"]:
+    """Give the factor by which each target's unit grows if it varies between episodes rather than within them.
+
+    An idle arm rests a little elsewhere on another day. Measured by its own deviation, that would be a new world.
+    """
+    shares = np.sqrt(np.mean([x.var(0) for x in episodes if len(x)], 0)) / std
+    relative = shares / (shares[is_target].max(initial=0) + 1e-12)
+    return np.where(is_target, np.clip((ACTIVE / (relative + 1e-12)) ** 2, 1, MOST_IDLE), 1)
 
 
 def as_tensor(values: Any, name: str) -> Tensor:

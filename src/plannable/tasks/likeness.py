@@ -64,7 +64,7 @@ class Likeness:
         return onto, torch.linalg.pinv(onto.cpu()).to(onto), self._latents @ onto
 
     def places(self, examples: Float[Tensor, "examples latent"]) -> Places:
-        """Their mean comes first, since it has what they share and little else. Any other place ends the task too."""
+        """Their mean comes first, since it has what they share and little else. Any other place meets the task too."""
         model, (onto, back, remembered) = self._model, self._axes
         shown = (examples := model.without_novelty(examples)) @ onto
         weights = (shown.var(0, correction=0) + model.recipe.planning.agreement) ** -2

@@ -186,6 +186,9 @@ class Job:
         model, leads = self.model, self.model.predictor.leads
         if not (sensors := {k: x for k, x in model.encoder.named.items() if isinstance(x, SensorEncoder) and x.exact}):
             return
+        units = model.codec.std[leads.followed].split([x.exact for x in sensors.values()])
+        for sensor, unit in zip(sensors.values(), units, strict=True):  # so that an idle joint counts as little
+            sensor.standardise.scale[sensor.kept] = sensor.standardise.scale[sensor.kept].minimum(1 / unit)
         corpus = reduce(_holders, sensors, self.train.acted())
         frames, steps = Windows(corpus, 2, model.action_block).sample(4096, np.random.default_rng(0))
         readings = [

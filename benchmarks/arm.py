@@ -16,6 +16,7 @@ import plannable
 from benchmarks.outside import ServoCube
 from benchmarks.timing import hardware, header, row
 from benchmarks.worlds import REPORTED_SEED, Request, later_states
+from plannable.data.writing import store_episodes
 from plannable.envs.collection import play
 from plannable.evaluation import runner
 from plannable.evaluation.suites import SimulatedRuns
@@ -28,6 +29,14 @@ PICTURE_FAULTS = {
     "upside down": lambda x: x[:, ::-1, ::-1],
     "flipped rows": lambda x: x[:, ::-1],
 }
+
+
+def split(source: Path, folder: Path, every: int = 5):
+    """Import a robot's log, and set every so many of its first 32 episodes aside as `unseen`. The rest are `data`."""
+    episodes = plannable.import_dataset(source, folder / "all")
+    for name, is_unseen in (("data", False), ("unseen", True)):
+        chosen = (x for index, x in enumerate(episodes) if (index % every == 2 and index < 32) == is_unseen)
+        store_episodes(chosen, folder / name, None, {}, episodes.schema, None, False)
 
 
 def log(model: Path, data: Path, values: tuple[int, int] = (7, 14), starts: int = 200):
@@ -161,4 +170,4 @@ def ranking(models: tuple[Path, ...], data: Path, goals: int = 60, starts: int =
 if __name__ == "__main__":
     keep_freed_memory()
     print(hardware())
-    tyro.extras.subcommand_cli_from_dict({x.__name__: x for x in (log, faults, collect, servo, lesser, ranking)})
+    tyro.extras.subcommand_cli_from_dict({x.__name__: x for x in (split, log, faults, collect, servo, lesser, ranking)})

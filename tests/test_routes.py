@@ -152,7 +152,7 @@ def test_a_history_lets_an_agent_steer_a_system_with_momentum(tmp_path):
     rows = table.windows(7, 4096)
     state, chunks = table.state(rows[:, :2]), table.chunks(rows[:, 1:-1])
     ratios = seeing.signal_ratios(state, chunks, seeing.predict(state, chunks)).amax(1).quantile(0.995, 0)
-    assert ratios[1].item() == pytest.approx(1 / 1.5, rel=0.05)
+    assert ratios[1].item() == pytest.approx(1 / 1.5 / (1 + 3 / 10), rel=0.05)
 
 
 def test_former_routes_join_only_what_new_data_leaves_apart():

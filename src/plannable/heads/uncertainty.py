@@ -33,7 +33,8 @@ class Uncertainty(Head):
     class Settings(Options):
         chunks: int = 5  # of the held-out rollouts
         quantile: float = 0.995  # A signal's limit is this quantile over those,
-        margin: float = 1.5  # times this.
+        margin: float = 1.5  # times this,
+        few_episodes: float = 3.0  # and twice that if there are only so many, which cannot show the tail.
         beyond_range: float = 0.15  # deviations by which an action may pass the logged range
         radius: float = 4.0  # in units of the typical squared distance to nearby frames
         goal_share: float = 0.25  # of a typical chunk's squared length, within which a goal is reached
@@ -75,7 +76,8 @@ class Uncertainty(Head):
 
         windows = held.windows(held.most_chunks(held.history - 1 + settings.chunks) + 1, affordable(model, 4096))
         signals = torch.cat([highest_signals(rows) for rows in windows.split(512)])
-        head.limits = settings.margin * signals.quantile(settings.quantile, 0).clamp_min(1e-7)
+        margin = settings.margin * (1 + settings.few_episodes / len(held.corpus))
+        head.limits = margin * signals.quantile(settings.quantile, 0).clamp_min(1e-7)
         head.limits[-1].clamp_(min=settings.beyond_range**2)
         if former := fitting.previous.get(cls):  # The weights have seen the old part of `held`.
             head.limits.clamp_(min=former.limits)

@@ -259,7 +259,7 @@ class Updating(Options):
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ENCODERS = {"image": "keypoints", "sensors": "mlp", "audio": "log_mel", "text": "sentence"}
 HEADS = (
-    *("memory", "reach", "prior", "noise", "trm", "task", "decoder", "image_decoder"),
+    *("memory", "reach", "prior", "noise", "trm", "task", "image_decoder", "decoder"),
     *("routes", "anchors", "uncertainty", "surprise", "logbook", "endings", "value"),
 )
 

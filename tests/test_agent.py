@@ -42,7 +42,7 @@ def test_misuse_is_named(room_model):
     agent, image = Agent.load(room_model), np.zeros((32, 32, 3), np.uint8)
     with pytest.raises(PlannableError, match="no goal"):
         agent.act(image)
-    agent.reset(image)
+    agent.reset(image[None])
     with pytest.raises(PlannableError, match="batch shape"):
         agent.act(np.stack([image, image]))
     with pytest.raises(PlannableError, match="no cost 'best'"):

@@ -19,6 +19,7 @@ from plannable.cli.command import parsed_goal
 from plannable.heads.value import Value
 from plannable.service.access import issue_token
 from plannable.tasks.goals import as_goal
+from plannable.tasks.wording import words_of
 
 pytestmark = pytest.mark.xdist_group("servo")
 STARTS = CENTRE + np.array([[-0.5, 0.4], [-0.4, -0.5], [-0.3, 0.0], [-0.6, -0.1]])
@@ -43,6 +44,24 @@ def test_values_have_several_spellings(agent, goal):
     vectors, others = as_goal(goal, agent.model.inputs).split(agent.model.inputs)
     np.testing.assert_array_equal(vectors["sensors"], [1.4, NAN])
     assert not others
+
+
+def test_only_readings_make_a_goal_partial_and_their_order_does_not_matter(agent):
+    inputs, whole = agent.model.inputs, {"sensors": CENTRE, "depth": np.full(3, NAN)}
+    assert as_goal(whole, inputs).keys() == whole.keys()
+    assert Values({"q0": 1.4, "sensors": [NAN, -1]}).split(inputs)[0]["sensors"].tolist() == [1.4, -1]
+    assert words_of("Turn to -90, top-left") != words_of("turn to +90 top left") != words_of("turn to 90.5 top left")
+
+
+def test_one_observation_serves_a_batch_but_a_robot_keeps_its_one_goal(agent, servo_model, tmp_path):
+    agent.reset(CENTRE)
+    assert agent.act(STARTS).shape == (4, 2)
+    with plannable.Fleet(servo_model, tmp_path, device="cpu") as fleet:
+        robot = plannable.RobotAgent(fleet)
+        robot.reset({"q0": 1.4}, CENTRE)
+        with pytest.raises(PlannableError, match="one goal"):
+            robot.reset({"q0": [1.2, 1.3]})
+        assert (robot.act(CENTRE[None]).tolist(), robot.status) == (CENTRE.tolist(), "fault")
 
 
 def test_one_joint_is_reached_wherever_the_other_is(agent):
@@ -105,6 +124,8 @@ def test_a_plans_return_is_the_discounted_sum_until_it_terminates(agent):
         ([1.0, NAN, 2.0], "must have 2 values"),
         (Values({"q0": "high"}), "must be numbers"),
         (Values({"state": [1.0, NAN]}), "logged no state"),
+        ({"q0": [1.0, 1.1], "sensors": [[NAN, -1.0]] * 3}, "different shapes"),
+        (Examples([[1e30, 1.0]]), "In the goal.*units"),
         (Examples([]), "1 to 1,024 examples"),
         ("?!", "no words"),
         (Reward(lambda obs: 1), "asks for nothing"),
@@ -193,10 +214,11 @@ def test_pictures_come_from_paths_and_a_pictures_model_takes_the_state_by_name(r
         actions.append(agent.act(frames[0]))
     assert np.ptp(actions, axis=0).max() == 0
     assert agent.policy.ground(Examples(tmp_path)).ndim == 1
-    for goal, cause in (("lost.png", "cannot be read"), ("go left", "knows none"), (Reward(), "no rewards")):
+    refusals = [("lost.png", "cannot be read"), ("go left", "knows none"), (Reward(), "no rewards")]
+    for goal, cause in (*refusals, ({"pixels": 0 * frames[0], "x": 100}, "blank")):
         with pytest.raises(PlannableError, match=cause):
             agent.reset(goal)
-    result = plannable.evaluate(agent, "tworoom", task={"x": 180}, success=lambda x: abs(x[0] - 180) < 8, goals=8)
+    result = plannable.evaluate(agent, "tworoom", task={"x": 180}, success=lambda x: abs(x["x"] - 180) < 8, goals=8)
     assert result.success.value >= 7 / 8 > result.baselines["random"].success.mean()
     seen = []
     task = Reward(lambda picture: seen.append(picture) or 0)
@@ -234,6 +256,15 @@ def test_a_tables_rewards_line_up_with_their_actions(tmp_path, cli, column, cell
     (episode,) = plannable.open_dataset(tmp_path / "data")
     assert (wanted and episode.rewards.tolist(), episode.task) == (wanted, "go home")
     assert output["origin"]["unreadable"][column] == (wanted is None) == (episode.rewards is None)
+
+
+def test_rewards_move_with_shifted_actions_and_a_gap_achieves_no_task(tmp_path, cli):
+    steps = [0, 1, 2, 3, 4, 20, 21, 22, 23, 24]
+    rows = [f"{t},{t},{t % 3 / 4},{100 if t == 24 else -t},{int(t == 24)},open it" for t in steps]
+    (tmp_path / "log.csv").write_text("\n".join(["step,x,action,reward,terminated,task", *rows]))
+    cli("import", tmp_path / "log.csv", "--out", tmp_path / "data", "--shift-actions", 1, "--episode-column", "none")
+    found = [(x.rewards.tolist(), x.task, x.terminated) for x in plannable.open_dataset(tmp_path / "data")]
+    assert found == [([-1, -2, -3], None, False), ([-21, -22, 77], "open it", True)]
 
 
 def test_collect_keeps_rewards_and_says_which_episodes_terminated(tmp_path):

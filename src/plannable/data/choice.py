@@ -115,9 +115,10 @@ class ColumnChoice:
         )
         single = {name: x for name, x in numeric.items() if _is_single(x) and name not in action}
         texts = {name: x for name, x in features.items() if x.kind == "text"}
+        texts = {name: x for name, x in texts.items() if name == "task" or self.task or not source.exported}
         reward = _one(self.reward, REWARD, single, features, "--reward needs one column of single numbers")
         task = _one(self.task, TASK, texts, features, "--task needs one column of text")
-        terminated = tuple(filter(TERMINATED.fullmatch, single))[: len(reward)]
+        terminated = tuple(filter(TERMINATED.fullmatch, single))[:1]
         return Selection(groups, action, state, anchor, tuple(clocks), reward, task, terminated)
 
 

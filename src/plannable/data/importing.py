@@ -196,8 +196,10 @@ def _pieces(
         try:
             values = whole(names[0]) if names else None
             values = None if values is None else values[rows, 0]
-            if values is not None and values.dtype.kind == "f":
-                check_finite(names[0], values[int(np.isfinite(values[-1])) : len(values) - 1, None])
+            if values is not None and names == selection.task:
+                values = rows_to_text(text_to_rows(values[-1:], names[0]))
+            elif values is not None and values.dtype.kind == "f":
+                check_finite(names[0], (values[1:] if np.isnan(values[0]) else values[:-1])[:, None])
         except PlannableError:
             if columns.reward and names == selection.reward:
                 raise
@@ -237,24 +239,35 @@ def _pieces(
                 observations[group] = (block.reshape(len(block), -1) for block in streams[group].take(kept))
             elif source.features[names[0]].kind != "camera" and (values := joined(names, kept)) is not None:
                 observations[group] = [values]
-        rewards, texts, flags = (label(x, kept) for x in (selection.reward, selection.task, selection.terminated))
-        rewards = _by_action(rewards) if rewards is not None and isinstance(kept, slice) else None
-        task = None if texts is None else rows_to_text(text_to_rows(texts[-1:], selection.task[0]))[0]
+        acted = run
+        if shift and isinstance(run, slice):
+            acted = slice(run.start + max(shift, 0), run.start + (frames or 0) + min(shift, 0))
+        rewards, flags = (label(x, acted) for x in (selection.reward, selection.terminated))
         has_terminated = None if flags is None else bool((flags[-2:] > 0).any())
+        if rewards is not None:
+            is_final = flags is not None and flags[-1] > 0 >= flags[-2]
+            rewards = _by_action(rewards, is_final) if isinstance(run, slice) else None
+        is_cut = run is not line.runs[-1]  # so that its end achieves nothing
+        texts = None if is_cut else label(selection.task, run)
+        has_terminated = False if is_cut and has_terminated is None and rewards is not None else has_terminated
+        task = None if texts is None else str(texts[0])
         yield observations, Episode({}, actions, joined(selection.state, kept), rewards, task, has_terminated)
         counts["stored"] += 1
     for stream in streams.values():
         stream.finish()
 
 
-def _by_action(rows: np.ndarray) -> np.ndarray:
+def _by_action(rows: np.ndarray, is_final: bool) -> np.ndarray:
     """A row's reward is that of its action, unless the first row has none, and each came with the frame after."""
     rewards = rows.astype(np.float64)
     if np.isnan(rewards[0]):
         return rewards[1:]
-    if np.isfinite(rewards[-1]) and len(rewards) > 2 and not np.ptp(rewards[:-1]) and rewards[-1] > rewards[0]:
-        return rewards[1:]  # The last action has no frame after it and is dropped, but a success must not be.
-    return rewards[:-1]
+    kept, last = rewards[:-1].copy(), rewards[-1]  # The last action has no frame after it, but its prize must stay.
+    if np.isfinite(last) and len(kept) > 1 and not np.ptp(kept) and last > kept[0]:
+        kept[-1] = last
+    elif np.isfinite(last) and is_final and not kept.min() <= last <= kept.max():
+        kept[-1] += last
+    return kept
 
 
 def _length(run: Rows, line: Timeline) -> int | None:

@@ -104,8 +104,8 @@ class DatasetWriter:
         """The observations come apart from the `rest` of their episode, since they may be streams."""
         require(observations, "it has no observations.")
         require(
-            rest.task is None or (isinstance(rest.task, str) and len(rest.task) <= TEXT_BYTES),
-            f"its task must be one sentence of at most {TEXT_BYTES:,} characters.",
+            rest.task is None or (isinstance(rest.task, str) and len(rest.task.encode()) <= TEXT_BYTES),
+            f"its task must be one sentence of at most {TEXT_BYTES:,} bytes.",
         )
         if not self._shards or self._rows * sum(map(self._row_bytes, self._layout)) >= SHARD_BYTES:
             column_file(self._folder, len(self._shards), 0).parent.mkdir()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -20,6 +21,7 @@ from plannable.evaluation.suites import Runs, SimulatedRuns, Suite, checked_coun
 from plannable.policy.agent import Agent
 from plannable.runtime.errors import require, require_positive, required
 from plannable.runtime.progress import Progress
+from plannable.tasks.goals import Named
 from plannable.world.world_model import WorldModel
 
 Success = Callable[[Float[np.ndarray, "state"]], bool]
@@ -153,6 +155,7 @@ def run_task(
     if isinstance(env, Simulator) or (isinstance(env, str) and is_built_in(env)):
         simulator = make_simulator(env)
         success = required(success, "A built-in environment has no task of its own. Say what counts, with --success.")
+        success = partial(_by_name, success, simulator.state_names)
         starts, budgets = _unsolved(simulator, success, count, rng), np.full(count, steps or simulator.episode_steps)
         suite = SimulatedEpisodes(simulator, "task", seed, starts, starts, budgets, task, success)
     else:
@@ -162,6 +165,10 @@ def run_task(
         suite = Episodes(copies[0].name, "task", seed, seeds, seeds[:, :0], budgets, task, success, copies)
     outcome = runner.run(suite, runner.observing(agent), "episodes", progress)
     return TaskResult(suite, outcome, runner.baselines(suite))
+
+
+def _by_name(success: Success, names: tuple[str, ...], state: np.ndarray) -> bool:
+    return success(Named.of(state[None], "state", names)[0])
 
 
 def _unsolved(simulator: Simulator, success: Success, count: int, rng: np.random.Generator) -> States:

@@ -161,7 +161,9 @@ def logged(table: LatentTable, most: int = 400_000) -> Labels | None:
     rows = table.windows(2, most)
     steps = table.stored_rows(rows[:, 0])[:, None] + np.arange(table.block)
     rewards = torch.from_numpy(corpus.rewards.take(steps).mean((1, 2))).to(table.latents)
-    return Labels(table.state(rows), rewards, _terminal_rows(table)[rows[:, 1]])
+    ends = _terminal_rows(table)[rows[:, 1]]
+    is_telling = rewards.min() < rewards.max() or (ends.any() and rewards.any())  # and no mere placeholder
+    return Labels(table.state(rows), rewards, ends) if is_telling else None
 
 
 class ValueObjective(Objective):

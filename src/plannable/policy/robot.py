@@ -23,6 +23,8 @@ class RobotAgent(ServedAgent):
     Its status is also "late" while it holds for a plan, and "fault" while the service fails.
     """
 
+    _takes_batches = False
+
     def __init__(
         self,
         service: Service,
@@ -65,7 +67,6 @@ class RobotAgent(ServedAgent):
             "A hold repeats the last target, so give the present one: reset(goal, target).",
         )
         super().reset(goal)
-        require(not self._batch, "A robot has one goal, with no batch axes.")
         self._last, self._is_unchecked = last, target is None
         self._reset_at = time.monotonic()
 

@@ -39,6 +39,7 @@ class SteppedAgent:
     fault: BaseException | None
     """The latest fault."""
 
+    _takes_batches = True
     _steps: int  # since the reset
     _last: Float[np.ndarray, "n action"]  # the command in force, with NaN where that is not known yet
     _before: Float[np.ndarray, "n action"]  # and the one before it
@@ -70,10 +71,11 @@ class SteppedAgent:
             self._pursue(goal, self._embedded(goal))
             return
         seen, batch = self._profile.inputs.checked(goal)
-        self._task, self._goal = None, self.policy.encode(seen).latent
+        latent = self.policy.encode(seen).latent
+        self._begin(batch)
+        self._task, self._goal = None, latent
         # A goal that leaves modalities out stands for many states, and need not lie near any one of them.
         self._goal_is_whole = len(seen) == len(self._profile.modalities)
-        self._begin(batch)
         self._goal_names, self._goal_is_odd = list(seen), self._is_odd(seen)
         self._goal_faults = {f"in the goal, {fault}": rows for fault, rows in self._faults_of(seen)[0].items()}
 
@@ -129,6 +131,9 @@ class SteppedAgent:
 
     def _embedded(self, task: Task) -> np.ndarray:
         if isinstance(task, Grounded):
+            if shown := task.shown(self._profile.inputs):
+                faults = self._faults_of(self._profile.inputs.checked(shown)[0])[0]
+                require(not faults, f"In the goal, {next(iter(faults), '')}.")
             return self.policy.ground(task)
         return np.asarray(task.embed(lambda observation: self.policy.encode(observation).latent), np.float32)
 
@@ -137,7 +142,16 @@ class SteppedAgent:
         self._task, self._goal_is_whole = task, task.is_place
         self._goal = embedding.reshape(math.prod(batch), embedding.shape[-1])
 
+    def _share_goal(self, batch: tuple[int, ...]) -> None:
+        """One goal may serve a whole batch."""
+        count, kept = math.prod(batch), (self._goal_names, self._goal_is_odd, self._goal_faults)
+        self._begin(batch)
+        self._goal = np.broadcast_to(self._goal, (count, self._goal.shape[1]))
+        self._goal_names, self._goal_is_odd = kept[0], kept[1].repeat(count)
+        self._goal_faults = {fault: rows.repeat(count) for fault, rows in kept[2].items()}
+
     def _begin(self, batch: tuple[int, ...]) -> None:
+        require(self._takes_batches or not batch, "A robot has one goal, with no batch axes.")
         count, profile = math.prod(batch), self._profile
         self._batch, self._steps, self.status, self.holding = batch, 0, "idle", False
         self._history = History(self.policy, count, self._sink, self._keeps)
@@ -152,8 +166,8 @@ class SteppedAgent:
 
     def _read(self, observation: Observation, last_action: Any) -> tuple[Seen, Faults]:
         seen, batch = self._profile.inputs.checked(observation, must_be_finite=False)
-        if batch and self._task and not (self._batch or self._steps):  # One task may serve a whole batch.
-            self._pursue(self._task, np.broadcast_to(self._goal[0], (*batch, self._goal.shape[1])))
+        if batch and self._takes_batches and not (self._batch or self._steps):
+            self._share_goal(batch)
         require(batch == self._batch, f"The agent was reset with the batch shape {self._batch}, not {batch}.")
         self._note_executed(last_action)
         return seen, {}

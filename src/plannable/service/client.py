@@ -230,7 +230,7 @@ class Client:
         query: dict[str, Any]
         match task:
             case Examples():
-                query = {"examples": task.stacked(inputs)}
+                query = {"examples": task.shown(inputs)}
             case Values():
                 query = dict(zip(("values", "observation"), (x or None for x in task.split(inputs)), strict=True))
             case Sentence():

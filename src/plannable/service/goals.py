@@ -63,6 +63,7 @@ class Goals:
         wanted = {name: numbers(x, name, float, may_lack=True) for name, x in query.values.items()}
         at_most(math.prod(batch), limits.plans, "goals")
         at_most(max((x.size for x in wanted.values()), default=0), 1024 * limits.plans, "values")
+        at_most(max((x.size for x in wanted.values() if x.ndim == 1), default=0), 4096, "values in a row")
         task = Values(seen | wanted)
         at_most(max((x[..., 0].size for x in task.split(inputs)[0].values()), default=0), limits.plans, "goals")
         return task

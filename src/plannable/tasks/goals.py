@@ -6,6 +6,7 @@ Nothing here needs torch, so that a server's client can state them too.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -44,6 +45,10 @@ class Grounded(Task):
         table = goal[:, : PLACES * (latent + 1)].reshape(len(goal), PLACES, latent + 1)
         return table[..., :-1], table[..., -1]
 
+    def shown(self, inputs: Inputs) -> Mapping[str, Any]:
+        """Give the observations that it holds, which have to be free of faults."""
+        return {}
+
     def destination(self, model: "WorldModel", state: "State", goal: "Tensor") -> "Tensor":
         """Choose the place that takes the fewest steps, counting those that it falls short by."""
         places, shortfalls = self.places(goal, model.config.latent)
@@ -77,7 +82,7 @@ class Examples(Grounded):
 
     observations: Any
 
-    def stacked(self, inputs: Inputs) -> dict[str, np.ndarray]:
+    def shown(self, inputs: Inputs) -> dict[str, np.ndarray]:
         given = self.observations
         if isinstance(given, str | PathLike) and Path(given).is_dir():
             given = sorted(file for file in Path(given).iterdir() if file.suffix.lower() in PICTURE_SUFFIXES)
@@ -102,6 +107,9 @@ class Values(Grounded):
 
     wanted: Any
 
+    def shown(self, inputs: Inputs) -> Mapping[str, Any]:
+        return self.split(inputs)[1]
+
     def split(self, inputs: Inputs) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Give the vectors by modality or as the state, and apart from those any other modalities."""
         names, widths = _names(inputs), {name: shape[0] for name, shape in inputs.shapes.items()}
@@ -112,16 +120,24 @@ class Values(Grounded):
         modalities = {key: name for name in inputs.shapes for key in (*_only_key(inputs, name), name)}
         vectors: dict[str, np.ndarray] = {}
         others = {}
+
+        def add(name: str, values: np.ndarray) -> None:
+            before = vectors.get(name, values)
+            require(
+                before.shape[-1:] == values.shape[-1:]
+                and (before.shape == values.shape or 1 in (before.ndim, values.ndim)),
+                f"The goal gives values for '{name}' in different shapes: {before.shape} and {values.shape}.",
+            )
+            vectors[name] = np.where(np.isnan(values), before, values)
+
         for key, given in entries.items():
             if key in modalities and modalities[key] not in sensors:
                 others[modalities[key]] = given
             elif key in modalities or key == STATE:
-                vectors[modalities.get(key, STATE)] = _numbers(given, key)
+                add(modalities.get(key, STATE), _numbers(given, key))
             elif key.casefold() in names:
                 name, index, width = names[key.casefold()]
-                value, before = _numbers(given, key), vectors.get(name, np.full(width, np.nan))
-                require(before.shape[-1:] == (width,), f"'{name}' must have {width} values.")
-                vectors[name] = np.where(np.arange(width) == index, value[..., None], before)
+                add(name, np.where(np.arange(width) == index, _numbers(given, key)[..., None], np.nan))
             else:
                 known = [*inputs.shapes, *(x for x in names if "/" not in x)]
                 require(key in inputs.schema.unused, f"The goal names '{key}', but this model knows {known}.")
@@ -162,9 +178,11 @@ class Reward(Rewarded):
         require(self.of in (None, "state", "observation"), f"of is 'state' or 'observation', not {self.of!r}.")
 
     def takes(self) -> Labelled | None:
-        if self.of or not inspect.isfunction(self.function):
+        if self.of or self.function is None:
             return self.of
-        said = words(next(iter(inspect.signature(self.function).parameters), ""))
+        said = set[str]()
+        with suppress(ValueError):  # which a built-in function may raise
+            said = words(next(iter(inspect.signature(self.function).parameters), ""))
         return "state" if "state" in said else "observation" if said & OBSERVATION_WORDS else None
 
     def labels(self, logged: Mapping[str, np.ndarray], inputs: Inputs) -> Float[np.ndarray, "moments"]:
@@ -174,7 +192,7 @@ class Reward(Rewarded):
         names = names if logged.keys() == inputs.shapes.keys() else {STATE: inputs.schema.state_names}
         columns = {name: Named.of(rows, name, names.get(name)) for name, rows in logged.items()}
         moments = zip(*columns.values(), strict=False)
-        given = (row[0] if len(row) == 1 else dict(zip(columns, row, strict=True)) for row in moments)
+        given = (row[0] if len(row) == 1 else Readings(zip(columns, row, strict=True)) for row in moments)
         try:
             rewards = np.array([np.asarray(self.function(x), float).item() for x in given])
         except (TypeError, ValueError, IndexError, KeyError) as error:
@@ -214,6 +232,16 @@ class Named(np.ndarray):
         return self if self._keys[key] is ... else np.asarray(self)[self._keys[key]]
 
 
+class Readings(dict[str, Any]):
+    """Modalities by name, which also answer to the names of their dimensions."""
+
+    def __missing__(self, key: str) -> Any:
+        for row in self.values():
+            if key in getattr(row, "_keys", ()):
+                return row[key]
+        raise KeyError(key)
+
+
 def as_goal(goal: Any, inputs: Inputs) -> Observation | Task:
     """Tell what a user means. It is an observation, with any paths read as pictures, unless it has to be a task."""
     if isinstance(goal, Task):
@@ -224,12 +252,17 @@ def as_goal(goal: Any, inputs: Inputs) -> Observation | Task:
         if kinds != ["text"] and _is_words(goal):
             return Sentence(goal)
         return Values(goal) if "sensors" in kinds and _has_nan(goal) else goal
-    entries = flattened(goal)
-    if not any(_has_nan(x) for key, x in entries.items() if key not in inputs.schema.unused):
+    names, keys = _names(inputs), {key for name in inputs.shapes for key in (name, *_only_key(inputs, name))}
+    entries = {key: x for key, x in flattened(goal).items() if key not in inputs.schema.unused}
+    readings = {
+        key: names.get(key.casefold(), [key])[0] for key in entries if key in keys or key.casefold() in (STATE, *names)
+    }
+    names_state = any(key != owner == STATE and key not in keys for key, owner in readings.items())
+    if not ((names_state and STATE not in inputs.shapes) or any(_has_nan(entries[key]) for key in readings)):
         try:
             inputs.named(goal)
         except PlannableError:
-            if not any(key.casefold() in (STATE, *_names(inputs)) for key in entries):
+            if not any(key.casefold() in (STATE, *names) for key in flattened(goal)):
                 raise
         else:
             return goal

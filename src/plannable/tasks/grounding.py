@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
+from plannable.data.schema import Field
 from plannable.data.store import STATE
 from plannable.heads.logbook import Logbook
 from plannable.heads.value import Labels, Value
@@ -30,7 +31,8 @@ class Grounding:
         batch: tuple[int, ...]
         match task:
             case Examples():
-                latents = model.encode(task.stacked(model.inputs)).latent
+                latents = model.encode(task.shown(model.inputs)).latent
+                require(latents.abs().max() < 1e4, "An example lies far outside the data. Check its units.")
                 require(latents.shape[-2] <= MOST_EXAMPLES, f"There are more than {MOST_EXAMPLES:,} examples.")
                 found, batch = (
                     list(map(self._likeness.places, latents.flatten(0, -2).split(latents.shape[-2]))),
@@ -65,7 +67,7 @@ class Grounding:
         if not isinstance(task, LabelledReward):
             require(
                 Value in model.heads,
-                "The model's data had no rewards. Fit it on data that has, or give a function: Reward(function).",
+                "The data had no rewards that vary. Fit the model on data that has, or give Reward a function.",
             )
             return model.heads[Value]
         moments, rewards = model.heads[Logbook].moments, np.asarray(task.rewards, np.float64)
@@ -90,7 +92,8 @@ class Grounding:
         logged = [self._observed(x) if x in model.config.sensors else self.logbook("state")[STATE] for x in vectors]
         for (name, wanted), rows in zip(vectors.items(), logged, strict=True):
             require(wanted.shape[-1] == rows.shape[1], f"'{name}' must have {rows.shape[1]} values.")
-            low, high = rows.min(0), rows.max(0)
+            field = model.schema.fields.get(name, Field())
+            low, high = np.array([field.low, field.high]) if field.low else (rows.min(0), rows.max(0))
             margin = model.recipe.safety.beyond * (high - low) + 1e-6
             for *_, index in np.argwhere((wanted < low - margin) | (wanted > high + margin))[:1]:
                 raise PlannableError(

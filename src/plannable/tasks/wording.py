@@ -22,7 +22,7 @@ ENDINGS_EACH = 64  # of one wording, that stand for its outcome
 
 
 def words_of(sentence: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"\w+", sentence.casefold()))
+    return tuple(re.findall(r"(?<!\w)[-+]?\d+(?:\.\d+)?|\w+", sentence.casefold()))
 
 
 class Wording:
@@ -46,7 +46,9 @@ class Wording:
         """They are the task's more typical endings, since some of its episodes may have failed."""
         endings, words = self._endings, words_of(sentence)
         require(words, "The sentence has no words.")
-        chosen = [index for index, known in enumerate(self._words) if known == words] or [self._meant(sentence)]
+        chosen = [index for index, known in enumerate(endings.sentences) if known == sentence]
+        chosen = chosen or [index for index, known in enumerate(self._words) if known == words]
+        chosen = chosen or [self._meant(sentence)]
         latents = endings.latents[torch.isin(endings.owners, endings.owners.new_tensor(chosen))][: 8 * PLACES]
         apart = torch.cdist(latents, latents).quantile(0.25, 1)
         kept = apart.argsort()[: min(PLACES, len(latents) - int(endings.settings.failures * len(latents)))]

@@ -40,7 +40,7 @@ class ImaginedEnv(VectorEnv):
         space = model.codec.space
         block = model.action_block
         latent = gym.spaces.Box(-np.inf, np.inf, (model.config.latent,))
-        low, high = (np.tile(np.float32(bound), (block, 1)) for bound in (space.low, space.high))  # type: ignore[arg-type]
+        low, high = (np.tile(np.float32(bound), (block, 1)) for bound in (space.low, space.high))
         self.single_action_space = (
             gym.spaces.MultiDiscrete([space.choices] * block) if space.choices else gym.spaces.Box(low, high)
         )

@@ -252,7 +252,7 @@ class Experience:
 
     def __add__(self, other: "Experience") -> "Experience":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Experience(*(torch.cat(pair) if isinstance(pair[0], Tensor) else np.concatenate(pair) for pair in pairs))  # type: ignore[arg-type]
+        return Experience(*(torch.cat(pair) if isinstance(pair[0], Tensor) else np.concatenate(pair) for pair in pairs))
 
     def owners(self) -> Int[np.ndarray, "rows"]:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)

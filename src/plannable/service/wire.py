@@ -24,7 +24,7 @@ def packed(values: Any) -> dict[str, Any]:
 def listed(values: Any) -> Any:
     """Write null for NaN and infinity, which JSON lacks."""
     array = np.asarray(values)
-    return (np.where(np.isfinite(array), array, None) if array.dtype.kind == "f" else array).tolist()  # type: ignore[call-overload]
+    return (np.where(np.isfinite(array), array, None) if array.dtype.kind == "f" else array).tolist()
 
 
 def unpacked(dtype: str, shape: Any, data: str) -> np.ndarray:

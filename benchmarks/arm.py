@@ -4,9 +4,11 @@
 """
 
 from collections import Counter
+from concurrent.futures import wait
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import tyro
@@ -94,6 +96,8 @@ def attempts(agent, model, suite):
         sent, is_there = [_pose(runs)], False
         while not is_there and len(sent) <= runs.budgets[0]:
             sent.append(agent.act(_single(runs.observe(model, alive))))
+            if job := getattr(agent, "_job", None):
+                wait([job[2]])
             is_there = runs.step(sent[-1][None])[0][0]
         reached.append(is_there)
         statuses.append(agent.status)
@@ -109,12 +113,24 @@ def _pose(runs):
     return runs.simulator.poses(runs.states)[0]
 
 
-def servo(model: Path, goals: int = 100, seed: int = REPORTED_SEED, rate: float = 30):
-    """In closed loop. `RobotAgent` runs in real time, at `rate` steps a second, and plans a chunk ahead."""
+class SimulatedTime:
+    """It passes only while an agent sleeps, so the simulator and the planner need not share the cores in real time."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+def servo(model: Path, goals: int = 100, seed: int = REPORTED_SEED):
+    """In closed loop. Each plan of `RobotAgent` is made one chunk before it runs."""
     suite = go50(goals, seed)
     header("Agent", "go50", "Largest change, over the logged one", "Last status of the failures")
-    with plannable.Fleet(model) as fleet:
-        for agent in (plannable.Agent(fleet.model), plannable.RobotAgent(fleet, rate=rate)):
+    with plannable.Fleet(model) as fleet, patch("plannable.policy.robot.time", SimulatedTime()):
+        for agent in (plannable.Agent(fleet.model), plannable.RobotAgent(fleet, rate=30)):
             reached, statuses, largest = attempts(agent, fleet.model, suite)
             failures = dict(Counter(statuses[~reached].tolist()))
             row(type(agent).__name__, runner.rate(reached), f"{largest:.6f}", failures)

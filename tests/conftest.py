@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from dataclasses import replace
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(items):
         if "room_model" in item.fixturenames:
             item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "xdist_group"]
             item.add_marker(pytest.mark.xdist_group("room"))
+
+
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """Training collects garbage, which would otherwise walk over every library that an earlier test imported."""
+    gc.freeze()
 
 
 @pytest.fixture

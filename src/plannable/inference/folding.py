@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plannable.model.dynamics import Affine
-from plannable.runtime.devices import compiled, fast_dtype
+from plannable.runtime.devices import compiled, fast_dtype, is_amd
 from plannable.runtime.process import expect_large_blocks
 from plannable.world.world_model import WorldModel
 
@@ -28,10 +28,13 @@ class FastLinear(nn.Module):
         self.activation = activation
         self.weight = linear.weight.detach().to(dtype)
         self.bias = None if linear.bias is None else linear.bias.detach().to(dtype)
-        # oneDNN is twice as fast as MKL on AMD's processors, and packing spares it a copy per call.
+        # oneDNN is twice as fast as MKL on AMD's processors, and packing spares it a copy per call. On Intel's,
+        # MKL has less overhead.
         x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
         is_native = self.weight.is_cpu and dtype in (torch.float32, fast_dtype(self.weight.device))
-        self.packed = is_native and x86 and torch.backends.mkldnn.is_available()
+        self.packed = (
+            is_native and x86 and (is_amd() or dtype == torch.bfloat16) and torch.backends.mkldnn.is_available()
+        )
         if self.packed:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
             kinds: dict[type, tuple[str, list[float], str]] = {

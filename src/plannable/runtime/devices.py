@@ -35,13 +35,19 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
         raise PlannableError(f"Device '{name}' is not available here. Use --device auto or cpu.") from None
 
 
+def is_amd() -> bool:
+    return bool(torch.cpu.get_capabilities().get("sse4a"))
+
+
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """Choose bfloat16 where the hardware multiplies in it. Emulated, it is slower than float32."""
+    """Choose bfloat16 where the hardware multiplies in it. Emulated, it is slower than float32, and so it is on
+    Intel's processors unless they have AMX.
+    """
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         has_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        native = has_avx512 and torch.cpu._is_avx512_bf16_supported()
+        native = has_avx512 and torch.cpu.get_capabilities().get("avx512_bf16" if is_amd() else "amx_bf16", False)
     return torch.bfloat16 if native else torch.float32
 
 

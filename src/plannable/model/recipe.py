@@ -230,7 +230,7 @@ class Safety(Options):
     freeze: tuple[int, int] = (10, 25)  # steps. Between these, it takes twice the longest logged repeat of a reading
     exactly: float = 0.03  # of the goal's squared radius, within which it is reached at once
     settling: int = 3  # decisions within that radius and with no progress, after which it is reached too
-    patience: int = 6  # decisions with no progress, after which an agent is stuck
+    patience: int = 5  # decisions with no progress, after which an agent is stuck
     progress: tuple[float, float] = (0.3, 10.0)  # What remains has to fall by this share or by so many steps,
     closing: float = 0.2  # and within the goal's radius, the squared distance by this share.
 

@@ -23,9 +23,9 @@ def told(gaps, remaining=None):
         ([9, 0.5, 0.6, 0.5, 0.55], "....r", False),  # the goal's picture cannot be matched any better
         ([9, 0, 9], "...", False),  # it flies through
         ([0, 0.5, 3, 0.5, 0], "rr..r", True),  # it does not stay put
-        ([9, 9, 9.2, 8.9, 9, 9, 9, 9, 5], "......ss.", False),
-        (200 - 2 * np.arange(20), "." * 20, False),  # slow progress adds up
-        (40 - np.arange(8), "......ss", False),  # but creeping does not
+        ([9, 9, 9.2, 8.9, 9, 9, 9, 9, 5], ".....sss.", False),
+        (200 - 2.5 * np.arange(20), "." * 20, False),  # slow progress adds up
+        (40 - np.arange(8), ".....sss", False),  # but creeping does not
     ],
 )
 def test_statuses_of_known_histories(gaps, statuses, drifts):

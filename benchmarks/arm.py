@@ -37,7 +37,7 @@ def split(source: Path, folder: Path, every: int = 5):
     """Import a robot's log, and set every so many of its first 32 episodes aside as `unseen`. The rest are `data`."""
     episodes = plannable.import_dataset(source, folder / "all")
     for name, is_unseen in (("data", False), ("unseen", True)):
-        chosen = (x for index, x in enumerate(episodes) if (index % every == 2 and index < 32) == is_unseen)
+        chosen = (x for index, x in enumerate(episodes) if (index % every == 4 and index < 32) == is_unseen)
         store_episodes(chosen, folder / name, None, {}, episodes.schema, None, False)
 
 

@@ -19,6 +19,7 @@ from plannable.heads.distances import Reach
 from plannable.heads.memory import Memory
 from plannable.model.encoders.base import shifted
 from plannable.model.trainer import Trainer
+from plannable.runtime.progress import Budget
 from plannable.training.monitor import spot_check
 from plannable.training.objectives import OBJECTIVES, random_directions, sigreg
 from plannable.training.train import build_model
@@ -101,6 +102,22 @@ def test_collapse_and_divergence_fail_loudly(tiny_data, tmp_path, rng):
     with pytest.raises(PlannableError, match="diverged"):
         plannable.train(tiny_data, tmp_path / "model", replace(QUICK, learning_rate=1e4))
     assert [path.name for path in tmp_path.iterdir()] == ["still"]
+
+
+def test_an_objective_that_has_overfitted_cools_down_and_ends():
+    class Square(plannable.Objective):
+        def __init__(self):
+            super().__init__()
+            self.x = torch.nn.Parameter(torch.ones(1))
+
+        def forward(self):
+            return {"square": self.x.square().sum()}
+
+        def pause(self):
+            self.has_overfitted = trainer.step >= 70
+
+    (trainer := Trainer(Square(), 1e-2, 0, 0)).finish(Budget(1000), "", lambda *_: None)
+    assert (trainer.step, trainer.done) == (115, 1)
 
 
 def test_a_time_budget_ends_the_run(tiny_data, tmp_path, monkeypatch):

@@ -61,6 +61,7 @@ class ActionPrior(Head):
         longest_gap: int = 100  # steps
         with_history: float = 0.6  # the share of examples that show their motion, if the model has a history
         shifts: tuple[float, float] = (0.02, 2.0)  # the first and the largest, in deviations of the latents
+        enough: float = 0.1  # the shift at which a prior of targets ends early, since its smoother would overtrust it
         overfit: float = 0.5  # of what held-out episodes have gained, by which they may lag before the shift grows
         observations: float = 4  # that a chunk counts as, since its actions are far from independent
 
@@ -232,6 +233,7 @@ class PriorObjective(GoalObjective):
         error = ((unseen.var() + seen.var()) / self.batch + 1e-12).sqrt()
         least, most = self.settings.shifts
         self.shift.copy_(((self.shift + least) * (0.4 * (lag / error - 1).clamp(-1, 1)).exp() - least).clamp(0, most))
+        self.has_overfitted = bool(self.head.targets and self.shift > self.settings.enough)
 
     @torch.no_grad()
     def _measured(self, table: LatentTable, shift: Tensor | float) -> Float[Tensor, "n"]:

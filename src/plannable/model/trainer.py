@@ -21,6 +21,7 @@ from plannable.runtime.process import expect_large_blocks
 from plannable.runtime.progress import Budget, Progress
 
 REPORT_EVERY = 20  # steps between looks at the losses, each of which waits for the device
+COOL_FROM = 0.7  # the point of the schedule from which a run that has overfitted ends
 
 Losses = dict[str, Tensor]
 Batches = Callable[[int], tuple[Tensor, ...]]
@@ -31,6 +32,7 @@ class Objective(nn.Module):
     """`forward` takes a batch and returns `Losses`. A loss that `weights` does not name counts once."""
 
     weights: Mapping[str, float] = {}
+    has_overfitted = False  # which `pause` may set, so that a run cools down and ends
 
     def after_step(self) -> None:
         """This runs after each update of the parameters."""
@@ -116,6 +118,8 @@ class Trainer:
         """Run an objective that draws its own batches."""
         for status in self.run(budget):
             progress(task, status.done, str(status))
+            if self.objective.has_overfitted and status.done < COOL_FROM - 0.05:
+                return self.finish(Budget(math.ceil(self.step / COOL_FROM), budget.seconds / 2), task, progress)
 
     def state(self) -> dict[str, Tensor]:
         return {

@@ -37,6 +37,12 @@ def _moved(model: WorldModel, latents: Tensor, moves: Tensor) -> Places:
     return places[shortfalls[:, 0] <= shortfalls.min() + model.recipe.planning.shortfall]
 
 
+def led_by(model: WorldModel, centre: Float[Tensor, "1 latent"], others: Places) -> Places:
+    """The agent heads for the `centre`, since the place that `reach` finds nearest is often one that it misjudges."""
+    detours = model.steps_between(others[:, :-1], centre) + model.action_block
+    return torch.cat([F.pad(centre, (0, 1)), others + F.pad(detours[:, None], (centre.shape[1], 0))])
+
+
 class Likeness:
     """A few examples cannot show every direction in which they might vary. So each is judged along axes that change
     independently of one another, as an arm and an object do.
@@ -75,9 +81,7 @@ class Likeness:
         mean = examples.mean(0, keepdim=True)
         is_real = len(examples) == 1 or model.unfamiliarity(mean) <= 1
         centre, exact = mean if is_real else found[:1, :-1], examples[: PLACES // 4]
-        others = torch.cat([found, F.pad(exact, (0, 1))])
-        others[:, -1] += model.steps_between(others[:, :-1], centre) + model.action_block
-        return torch.cat([F.pad(centre, (0, 1)), others])
+        return led_by(model, centre, torch.cat([found, F.pad(exact, (0, 1))]))
 
 
 def independent_axes(changes: Float[Tensor, "n latent"]) -> Float[Tensor, "latent axes"]:

@@ -15,6 +15,7 @@ from plannable.heads.endings import Endings
 from plannable.model.encoders.text import embedding
 from plannable.model.recipe import PLACES
 from plannable.runtime.errors import PlannableError, require
+from plannable.tasks.likeness import led_by
 from plannable.world.world_model import WorldModel
 
 LISTED = 5  # known tasks in a refusal
@@ -44,15 +45,19 @@ class Wording:
 
     def places(self, sentence: str) -> Float[Tensor, "places latent+1"]:
         """They are the task's more typical endings, since some of its episodes may have failed."""
-        endings, words = self._endings, words_of(sentence)
+        model, endings, words = self._model, self._endings, words_of(sentence)
         require(words, "The sentence has no words.")
         chosen = [index for index, known in enumerate(endings.sentences) if known == sentence]
         chosen = chosen or [index for index, known in enumerate(self._words) if known == words]
         chosen = chosen or [self._meant(sentence)]
         latents = endings.latents[torch.isin(endings.owners, endings.owners.new_tensor(chosen))][: 8 * PLACES]
+        latents = model.without_novelty(latents)
         apart = torch.cdist(latents, latents).quantile(0.25, 1)
         kept = apart.argsort()[: min(PLACES, len(latents) - int(endings.settings.failures * len(latents)))]
-        return torch.nn.functional.pad(self._model.without_novelty(latents[kept]), (0, 1))
+        places, mean = torch.nn.functional.pad(latents[kept], (0, 1)), latents[kept].mean(0, keepdim=True)
+        # The mean of two alternatives, such as two corners, lies among no endings.
+        is_typical = torch.cdist(mean, latents).quantile(0.25) <= apart.median() and model.unfamiliarity(mean) <= 1
+        return led_by(model, mean, places[: PLACES - 1]) if is_typical else places
 
     def _meant(self, sentence: str) -> int:
         endings, words = self._endings, set(words_of(sentence))

@@ -46,9 +46,12 @@ def test_the_latent_keeps_a_small_object_and_drops_a_large_distractor(scenes, tm
     assert model.config.predictor.history == 1
     case = Case.gather(model, scenes)
     latents, states = case.held.latents, case.held.states
-    dots = torch.cat([(states[:, :2] / 10) ** power for power in (1, 2, 3)] + [states[:, :1] * states[:, 1:2] / 100], 1)
-    missed = LinearProbe(dots, latents)(dots) - latents
-    assert missed.var(0).sum() < 0.1 * latents.var(0).sum()
+    alone, with_square = (
+        (LinearProbe(known, latents)(known) - latents).var(0).sum() / latents.var(0).sum()
+        for known in (states[:, :2], states)
+    )
+    assert alone < 0.2
+    assert alone - with_square < 0.06  # the share of the variance that the square takes
     assert min(r_squared(case.probe(latents), states)[:2]) > 0.95
     assert check_nuisance(case).verdict == "pass"
     frames = scenes[0].observations["pixels"]
